@@ -1,0 +1,1 @@
+"""A compiler for trained neural networks."""

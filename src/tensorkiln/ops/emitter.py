@@ -1,0 +1,124 @@
+"""The part of the builder that knows no particular op: regions, checks, symbols and folding."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import ShapeError
+from tensorkiln.ir import Array, Check, Dim, DType, Op, OpKind, Region, Symbol, Type, Value, dims
+from tensorkiln.ir.types import I64
+from tensorkiln.ops import folding, movement, sources
+
+_fresh_numbers = itertools.count()
+
+
+class Emitter:
+    """Appends typed ops to `region`, folding those whose results are already known.
+
+    New ops take `origin` and `device`. Attributes may be given as lists or ranges.
+    """
+
+    def __init__(self, region: Region | None = None) -> None:
+        self.region = Region() if region is None else region
+        self.origin: str | None = None
+        self.device: str | None = None
+
+    def parameter(self, type: Type, name: str | None = None) -> Value:
+        self.region.params.append(Value(type, None, name))
+        return self.region.params[-1]
+
+    @contextmanager
+    def nested(self) -> Iterator[Region]:
+        """Builds into a new region, whose parameters and results the caller adds."""
+        outer, self.region = self.region, Region()
+        try:
+            yield self.region
+        finally:
+            self.region = outer
+
+    def emit(self, kind: OpKind, /, *operands: Value, **attrs: Any) -> Value:
+        (result,) = self.emit_all(kind, *operands, **attrs)
+        return result
+
+    def emit_all(
+        self, kind: OpKind, /, *operands: Value, regions: Sequence[Region] = (), **attrs: Any
+    ) -> Sequence[Value]:
+        """The op exactly as given: operands are not broadcast, and no check is added."""
+        frozen = {name: _frozen(value) for name, value in attrs.items()}
+        op = Op(kind, operands, frozen, regions, self.origin, self.device)
+        try:
+            op.results = tuple(Value(type, op) for type in op.inferred_types())
+        except ShapeError as error:
+            raise ShapeError(f"{op.label}: {error}") from None
+        if (arrays := folding.fold_constants(op)) is not None:
+            return [self.constant(array) for array in arrays]
+        if (contents := folding.fold_sizes(op)) is not None:
+            return [self.from_sizes(contents, op.result.dtype)]
+        self.region.ops.append(op)
+        return op.results
+
+    def constant(self, value: Any, dtype: DType | None = None) -> Value:
+        """The array is kept, not copied."""
+        return self.emit(sources.constant, value=np.asarray(value, dtype))
+
+    def from_sizes(self, values: Dim | Sequence[Dim] | Array, dtype: DType = I64) -> Value:
+        """An integer or bool tensor that holds dimensions."""
+        array = np.array(values, object)
+        return self.emit(sources.sizes, values=list(array.flat), shape=array.shape, dtype=dtype)
+
+    def known_sizes(self, value: Value) -> list[Dim] | None:
+        """The elements of a small integer tensor, flattened, if constants and shapes fix them."""
+        if value.constant is not None and value.dtype.kind in "iub":
+            return [int(item) for item in value.constant.flat]
+        contents = folding.symbolic_contents(value)
+        return None if contents is None else list(contents.flat)
+
+    def to_sizes(self, value: Value, *, signed: bool = True) -> list[Dim]:
+        """As `known_sizes`, with a new symbol for each element that depends on data.
+
+        Unless `signed`, a negative element of those counts as zero.
+        """
+        if (known := self.known_sizes(value)) is not None:
+            return known
+        if op := value.producer(movement.reshape):
+            return self.to_sizes(op.operands[0], signed=signed)
+        if (op := value.producer(movement.concat)) and op.axis == 0:
+            return [size for part in op.operands for size in self.to_sizes(part, signed=signed)]
+        for op in self.region.ops:
+            same = op.kind is sources.read_sizes and op.operands[0] is value
+            if same and all(symbol.signed == signed for symbol in op.defines):
+                return [symbol.dim for symbol in op.defines]
+        if not isinstance(value.size, int):
+            raise ShapeError(f"{self.origin}: a list of sizes has the unknown length {value.size}")
+        symbols = [self.fresh_symbol(signed=signed) for _ in range(value.size)]
+        self.emit_all(sources.read_sizes, value, defines=symbols)
+        return [symbol.dim for symbol in symbols]
+
+    @staticmethod
+    def fresh_symbol(*, signed: bool = False) -> Symbol:
+        """A symbol for some op to list in `defines`. Its name starts with a question mark."""
+        return Symbol(f"?{next(_fresh_numbers)}", signed=signed)
+
+    def require_equal(self, a: Dim, b: Dim, message: str) -> None:
+        """Fails now if the sizes cannot be equal, and at run time if they turn out not to be."""
+        if a == b:
+            return
+        message = f"{self.origin}: {message}" if self.origin else message
+        if dims.differ(a, b):
+            raise ShapeError(message)
+        if not any({a, b} == {check.left, check.right} for check in self.region.checks):
+            self.region.checks.append(Check(a, b, message))
+
+    def require_at_least(self, a: Dim, b: Dim, message: str) -> None:
+        self.require_equal(dims.minimum(a, b), b, message)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, (list, tuple, range)):
+        return tuple(map(_frozen, value))
+    return value.item() if isinstance(value, np.generic) else value

@@ -1,0 +1,1 @@
+"""Primitives on lists of tensors."""

@@ -1,0 +1,46 @@
+"""Primitives that make tensors from attributes, and the one that makes sizes from a tensor."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tensorkiln.ir import Array, Op, TensorType, Type, dims
+from tensorkiln.ir.types import I64, INTEGERS
+from tensorkiln.ops.define import common_dtype, expect, primitive
+
+# Sizes read from data are clamped to this, so that sums of a few of them cannot overflow.
+LARGEST_SIZE = 2**60
+
+
+@primitive(lambda op: TensorType(op.value.dtype, op.value.shape))
+def constant(op: Op) -> Array:
+    value: Array = op.value
+    return value
+
+
+def _sizes_type(op: Op) -> TensorType:
+    expect(dims.product(op.shape) == len(op.values), "the values do not fill the shape")
+    return TensorType(op.dtype, op.shape)
+
+
+@primitive(_sizes_type)
+def sizes(op: Op) -> Array:
+    """A small integer or bool tensor whose `values` are dimensions."""
+    return np.array(op.values, I64).astype(op.dtype).reshape(op.shape)
+
+
+@primitive(lambda op: TensorType(I64, (op.length,)))
+def iota(op: Op) -> Array:
+    return np.arange(op.length, dtype=I64)
+
+
+def _read_sizes_type(op: Op) -> list[Type]:
+    common_dtype(op.operands, INTEGERS)
+    expect(op.operands[0].size == len(op.defines), "needs one symbol for each element")
+    return []
+
+
+@primitive(_read_sizes_type)
+def read_sizes(op: Op, x: Array) -> list[Array]:
+    """Binds the symbols in `defines` to the elements of `x`, each clamped to its symbol's range."""
+    return []
