@@ -2,7 +2,8 @@
 
 A `Dim` is an `int` or an `Expr`: a polynomial in canonical form over symbols, floor divisions,
 minima and maxima. `a == b` therefore means "provably equal", and `a != b` only "not known to be
-equal". Order is asked through `at_least`. Division by zero gives zero.
+equal". Order is asked through `at_least`. Divisors are taken not to be zero: `n * m // n` is `m`.
+One that is zero at run time gives a quotient of zero, and does not trap.
 """
 
 from __future__ import annotations

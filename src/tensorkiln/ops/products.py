@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,7 @@ def conv(op: Op, x: Array, filters: Array) -> Array:
     for tap, seen in window_taps(x, window, op.strides, op.dilations):
         batch, _, *counts = seen.shape
         pixels = seen.reshape(batch, op.groups, depth, math.prod(counts))
-        weights = np.ascontiguousarray(grouped[:, :, :, *tap])
+        place: Any = (..., *tap)
+        weights = np.ascontiguousarray(grouped[place])
         result = result + (weights @ pixels).reshape(batch, features, *counts)
     return np.moveaxis(result, 1, -1) if op.channels_last else result
