@@ -175,11 +175,15 @@ class TensorSpec(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What must be known of the inputs, by their names, before a model has types."""
+    """What must be known of the inputs, by their names, before a model has types.
+
+    `ops` names all of the model's unknown ops: while there are any, no facts can make it run.
+    """
 
     ranks: frozenset[str] = frozenset()
     sizes: frozenset[tuple[str, int]] = frozenset()
     values: frozenset[str] = frozenset()
+    ops: frozenset[str] = frozenset()
 
 
 class Facts(NamedTuple):

@@ -27,6 +27,12 @@ class Emitter:
         self.region = Region() if region is None else region
         self.origin: str | None = None
         self.device: str | None = None
+        self._enclosing: list[Region] = []
+
+    @property
+    def open_regions(self) -> list[Region]:
+        """The regions being built, outermost first."""
+        return [*self._enclosing, self.region]
 
     def parameter(self, type: Type, name: str | None = None) -> Value:
         self.region.params.append(Value(type, None, name))
@@ -35,11 +41,12 @@ class Emitter:
     @contextmanager
     def nested(self) -> Iterator[Region]:
         """Builds into a new region, whose parameters and results the caller adds."""
-        outer, self.region = self.region, Region()
+        self._enclosing.append(self.region)
+        self.region = Region()
         try:
             yield self.region
         finally:
-            self.region = outer
+            self.region = self._enclosing.pop()
 
     def emit(self, kind: OpKind, /, *operands: Value, **attrs: Any) -> Value:
         (result,) = self.emit_all(kind, *operands, **attrs)
@@ -89,7 +96,7 @@ class Emitter:
             return self.to_sizes(op.operands[0], signed=signed)
         if (op := value.producer(movement.concat)) and op.axis == 0:
             return [size for part in op.operands for size in self.to_sizes(part, signed=signed)]
-        for op in self.region.ops:
+        for op in (op for region in self.open_regions for op in region.ops):
             same = op.kind is sources.read_sizes and op.operands[0] is value
             if same and all(symbol.signed == signed for symbol in op.defines):
                 return [symbol.dim for symbol in op.defines]

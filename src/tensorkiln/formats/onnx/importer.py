@@ -1,0 +1,218 @@
+"""Walking a graph's nodes, each through its rule, its function or the user's own definition."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tensorkiln.errors import ModelError
+from tensorkiln.formats.onnx import schemas, tensors
+from tensorkiln.formats.onnx.containers import Anything
+from tensorkiln.formats.onnx.needs import Incomplete
+from tensorkiln.formats.onnx.node import Node, Rule, find_rule
+from tensorkiln.formats.onnx.source import (
+    Declared,
+    Function,
+    Reference,
+    SourceGraph,
+    SourceModel,
+    SourceNode,
+)
+from tensorkiln.ir import Array, Dim, DType, Region, Symbol, TensorType, Value, dims
+from tensorkiln.ir.graph import Needs
+from tensorkiln.ir.traverse import symbols_in
+from tensorkiln.ir.types import DTYPES
+from tensorkiln.ops import Builder
+from tensorkiln.ops.custom import CustomCall, CustomRule, emit_custom, qualified_name
+
+_DEEPEST_CALL = 64
+
+
+@dataclass
+class Scope:
+    """One reading of one graph. `arguments` are the attributes of the function that it is in."""
+
+    graph: SourceGraph
+    region: Region
+    opsets: Mapping[str, int]
+    values: dict[str, Any]
+    parent: Scope | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    label: str | None = None
+    depth: int = 0
+    used: Collection[str] = ()
+
+    def opset(self, domain: str) -> int:
+        return self.opsets.get(domain, 1)
+
+    def attributes(self, node: SourceNode) -> dict[str, Any]:
+        found = {
+            name: self.arguments.get(item.name) if isinstance(item, Reference) else item
+            for name, item in node.attributes.items()
+        }
+        return {name: item for name, item in found.items() if item is not None}
+
+
+class Importer:
+    def __init__(self, model: SourceModel, custom: Mapping[str, CustomRule]) -> None:
+        self.model, self.custom = model, custom
+        self.b = Builder()
+        self.narrow: dict[Value, DType] = {}
+
+    def run(self, scope: Scope, wanted: Sequence[str]) -> list[Anything]:
+        """Emits what leads from the scope's values to those `wanted`."""
+        nodes = scope.graph.schedule(scope.values, wanted)
+        scope.used = {*wanted, *(name for node in nodes for name in node.reads)}
+        origin = self.b.origin
+        try:
+            for source in nodes:
+                self._read_node(source, scope)
+        finally:
+            self.b.origin = origin
+        return [self.lookup(scope, name, "the graph's list of outputs") for name in wanted]
+
+    def inline(self, node: Node, graph: SourceGraph, inputs: Sequence[Anything]) -> list[Anything]:
+        """Emits one of a node's graphs into the region that is being built."""
+        if len(inputs) != len(graph.inputs):
+            raise node.error(f"its graph takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        values = dict(zip(graph.inputs, inputs, strict=True))
+        outer = node.scope
+        scope = replace(outer, graph=graph, region=self.b.region, values=values, parent=outer)
+        return self.run(scope, graph.outputs)
+
+    def lookup(self, scope: Scope, name: str, user: str) -> Any:
+        holder: Scope | None = scope
+        while holder is not None:
+            if name in holder.values:
+                return holder.values[name]
+            if name in holder.graph.constants:
+                inner, self.b.region = self.b.region, holder.region
+                try:
+                    value = self.constant(holder.graph.constants[name], f"tensor '{name}'")
+                finally:
+                    self.b.region = inner
+                value.name, holder.values[name] = name, value
+                return value
+            holder = holder.parent
+        raise ModelError(f"{user} names the tensor '{name}', which nothing computes")
+
+    def constant(self, array: Array, what: str) -> Value:
+        wide = tensors.widen_narrow(array)
+        tensors.supported(wide.dtype, what)
+        value = self.b.constant(wide)
+        if wide is not array:
+            self.narrow[value] = array.dtype
+        return value
+
+    @functools.cached_property
+    def input_symbols(self) -> frozenset[Symbol]:
+        return frozenset(symbols_in(tuple(p.type for p in self.b.open_regions[0].params)))
+
+    def can_reread(self, *sizes: Dim) -> bool:
+        """Whether a check of these sizes, made here, is one that the inputs' shapes settle."""
+        return len(self.b.open_regions) == 1 and dims.symbols(*sizes) <= self.input_symbols
+
+    def unknown_ops(self, nodes: Sequence[SourceNode]) -> frozenset[str]:
+        """The ops with no meaning among these nodes, their graphs and the functions they call."""
+        unknown, seen = set(), set()
+        stack = [(node, self.model.opsets) for node in nodes]
+        while stack:
+            node, opsets = stack.pop()
+            stack += [(inner, opsets) for graph in node.graphs for inner in graph.nodes]
+            key, opset = (node.domain, node.op_type, node.overload), opsets.get(node.domain, 1)
+            if (key, opset) in seen or self._custom_rule(node):
+                continue
+            seen.add((key, opset))
+            if function := self.model.functions.get(key):
+                stack += [(inner, opsets | function.opsets) for inner in function.body.nodes]
+            elif not find_rule(*key[:2], opset) and not schemas.has_body(*key[:2], opset):
+                unknown.add(qualified_name(node.domain, node.op_type))
+        return frozenset(unknown)
+
+    def _read_node(self, source: SourceNode, scope: Scope) -> None:
+        self.b.origin = label = scope.label or source.label
+        inputs = [self.lookup(scope, name, label) if name else None for name in source.inputs]
+        node = Node(source, inputs, self, scope)
+        found = self._results(node)
+        results = list(found) if isinstance(found, (list, tuple)) else [found]
+        for position, name in enumerate(source.outputs):
+            result = results[position] if position < len(results) else None
+            if result is None and name in scope.used:
+                raise node.unsupported(f"its output {position} ('{name}') cannot be computed")
+            if result is not None and name and name not in scope.values:
+                scope.values[name] = result
+                if isinstance(result, Value) and result.name is None and not scope.depth:
+                    result.name = name
+
+    def _results(self, node: Node) -> Any:
+        source = node.source
+        if custom := self._custom_rule(source):
+            return custom(self.b, self._describe(node))
+        if function := self.model.functions.get((source.domain, source.op_type, source.overload)):
+            return self._call(node, function, node.scope.label)
+        if rule := find_rule(source.domain, source.op_type, node.opset):
+            return self._apply(rule, node)
+        if function := schemas.body(node):
+            return self._call(node, function, node.label)
+        call = self._describe(node)
+        types = [type for type in call.types if type is not None]
+        if len(types) < len(call.types):
+            raise Incomplete(Needs())
+        return emit_custom(self.b, call, types)
+
+    def _custom_rule(self, node: SourceNode) -> CustomRule | None:
+        if rule := self.custom.get(qualified_name(node.domain, node.op_type)):
+            return rule
+        return self.custom.get(node.op_type) if node.domain else None
+
+    def _apply(self, rule: Rule, node: Node) -> Any:
+        inputs, (fewest, most) = list(node.inputs), rule.arity
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        if len(inputs) < fewest or None in inputs[:fewest]:
+            raise node.error(f"needs {fewest} inputs at opset {node.opset}")
+        if most is not None and len(inputs) > most:
+            raise node.error(f"takes at most {most} inputs at opset {node.opset}")
+        for item in filter(None, inputs):
+            if not (isinstance(item, Value) and isinstance(item.type, TensorType)):
+                if not rule.containers:
+                    raise node.error("takes tensors, not sequences or optionals")
+            elif item in self.narrow and not rule.narrow:
+                tensors.supported(self.narrow[item], f"{node.label}: '{item.name}'")
+        try:
+            return rule.function(node, self.b, *inputs)
+        except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+            # Rules take a node's attributes and ranks to be as the specification has them.
+            types = ", ".join(str(item.type) for item in inputs if isinstance(item, Value))
+            raise node.error(f"its attributes do not fit its inputs {types} ({error})") from error
+
+    def _call(self, node: Node, function: Function, label: str | None) -> list[Anything | None]:
+        body, outer = function.body, node.scope
+        if outer.depth >= _DEEPEST_CALL:
+            raise node.error("the function calls itself")
+        if len(node.inputs) > len(body.inputs):
+            raise node.error(f"takes at most {len(body.inputs)} inputs")
+        values = dict.fromkeys(body.inputs) | dict(zip(body.inputs, node.inputs, strict=False))
+        opsets, arguments = {**outer.opsets, **function.opsets}, function.defaults | node.attributes
+        scope = Scope(body, self.b.region, opsets, values, None, arguments, label, outer.depth + 1)
+        wanted = [name for position, name in enumerate(body.outputs) if node.wants(position)]
+        results = dict(zip(wanted, self.run(scope, wanted), strict=True))
+        return [results.get(name) for name in body.outputs]
+
+    def _describe(self, node: Node) -> CustomCall:
+        source = node.source
+        if not all(item is None or isinstance(item, Value) for item in node.inputs):
+            raise node.unsupported("a custom op takes only tensors")
+        declared = [node.scope.graph.declared.get(name, Declared()) for name in source.outputs]
+        types = [_declared_result(item) for item in declared]
+        return CustomCall(source.op_type, source.domain, node.inputs, node.attributes, types)
+
+
+def _declared_result(declared: Declared) -> tuple[DType, tuple[int | None, ...]] | None:
+    """Names of sizes are not trusted: each is found when the op has run."""
+    dtype, shape = declared.dtype, declared.shape
+    if dtype is None or dtype.name not in DTYPES or shape is None or declared.sequence:
+        return None
+    return dtype, tuple(size if isinstance(size, int) else None for size in shape)

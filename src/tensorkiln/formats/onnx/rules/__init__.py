@@ -1,0 +1,1 @@
+"""The meaning of each ONNX op. Every module here is imported when a model is first read."""

@@ -1,0 +1,250 @@
+"""An ONNX model as plain objects, which hold the weights once and outlive the protobuf message."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from tensorkiln.errors import ModelError
+from tensorkiln.formats.onnx.tensors import TensorReader, stored_dtype
+from tensorkiln.ir import Array, DType
+
+
+class Declared(NamedTuple):
+    """What the file says of a value's type. `None` is anything that it leaves open."""
+
+    dtype: DType | None = None
+    shape: tuple[int | str | None, ...] | None = None
+    sequence: bool = False
+
+
+class Reference(NamedTuple):
+    """An attribute that takes its value from the call of the enclosing function."""
+
+    name: str
+
+
+@dataclass(eq=False)
+class SourceNode:
+    op_type: str
+    domain: str
+    overload: str
+    name: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+
+    @property
+    def label(self) -> str:
+        return f"{self.op_type} '{self.name or next(filter(None, self.outputs), '')}'"
+
+    @property
+    def graphs(self) -> list[SourceGraph]:
+        return [item for item in self.attributes.values() if isinstance(item, SourceGraph)]
+
+    @cached_property
+    def reads(self) -> list[str]:
+        """Its inputs, and the outer names that its graphs use."""
+        return [*filter(None, self.inputs), *(name for g in self.graphs for name in g.free_names)]
+
+
+@dataclass(eq=False)
+class SourceGraph:
+    nodes: list[SourceNode]
+    inputs: list[str]
+    outputs: list[str]
+    constants: dict[str, Array] = field(default_factory=dict)
+    declared: dict[str, Declared] = field(default_factory=dict)
+
+    @cached_property
+    def producers(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        for position, node in enumerate(self.nodes):
+            for name in filter(None, node.outputs):
+                if found.setdefault(name, position) != position:
+                    raise ModelError(f"tensor '{name}' is computed by more than one node")
+        return found
+
+    @cached_property
+    def free_names(self) -> list[str]:
+        own = {*self.inputs, *self.constants, *self.producers}
+        used = [*(name for node in self.nodes for name in node.reads), *self.outputs]
+        return [name for name in dict.fromkeys(used) if name not in own]
+
+    def schedule(self, given: Collection[str], wanted: Iterable[str]) -> list[SourceNode]:
+        """The nodes that lead from `given` to `wanted`, in the file's order where that works."""
+
+        def makers(names: Iterable[str]) -> set[int]:
+            return {self.producers[n] for n in names if n in self.producers and n not in given}
+
+        waits: dict[int, set[int]] = {}
+        users: dict[int, list[int]] = {}
+        stack = list(makers(wanted))
+        while stack:
+            if (position := stack.pop()) not in waits:
+                waits[position] = makers(self.nodes[position].reads)
+                stack.extend(waits[position])
+                for maker in waits[position]:
+                    users.setdefault(maker, []).append(position)
+        ready, order = sorted(p for p in waits if not waits[p]), []
+        while ready:
+            position = heapq.heappop(ready)
+            order.append(self.nodes[position])
+            for user in users.get(position, ()):
+                waits[user].remove(position)
+                if not waits[user]:
+                    heapq.heappush(ready, user)
+        if len(order) < len(waits):
+            position, seen = min(p for p in waits if waits[p]), set()
+            while position not in seen:
+                seen.add(position)
+                position = min(waits[position])
+            raise ModelError(f"the graph has a cycle through {self.nodes[position].label}")
+        return order
+
+
+class Function(NamedTuple):
+    body: SourceGraph
+    defaults: dict[str, Any]
+    opsets: dict[str, int]
+
+
+class SourceModel(NamedTuple):
+    graph: SourceGraph
+    opsets: dict[str, int]
+    functions: dict[tuple[str, str, str], Function]
+    metadata: dict[str, Any]
+
+
+def parse(source: Path | onnx.ModelProto) -> SourceModel:
+    path, model = (source, _load(source)) if isinstance(source, Path) else (None, source)
+    if not model.graph.output:
+        raise ModelError("the model has no graph with outputs: it is not ONNX, or is cut short")
+    parser = Parser(TensorReader(path))
+    opsets = _opsets(model.opset_import)
+    if not opsets and model.ir_version >= 3:
+        raise ModelError("the model does not name its opset: it may be cut short")
+    functions = {
+        (_domain(f.domain), f.name, f.overload): parser.function(f) for f in model.functions
+    }
+    graph = parser.graph(model.graph)
+    fields = ("producer_name", "producer_version", "domain", "model_version", "doc_string")
+    metadata = {
+        **{name: getattr(model, name) for name in fields},
+        "opset": opsets.get(""),
+        "graph_name": model.graph.name,
+        "graph_doc_string": model.graph.doc_string,
+        "props": {entry.key: entry.value for entry in model.metadata_props},
+        "output_shapes": {name: graph.declared[name].shape for name in graph.outputs},
+    }
+    files = {"external_files": parser.tensors.paths} if parser.tensors.paths else {}
+    return SourceModel(graph, opsets or {"": 1}, functions, {"onnx": metadata, **files})
+
+
+def _load(path: Path) -> onnx.ModelProto:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"cannot read the file ({error.strerror})") from None
+    start = data[:256].lstrip().lower()
+    if not data:
+        raise ModelError("the file is empty: fetch or export it again")
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError("this is a Git LFS pointer, not the model: run `git lfs pull`")
+    if start.startswith((b"<!doctype", b"<html", b"<?xml")):
+        raise ModelError("this is an HTML or XML page, not a model: download the raw file")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise ModelError("the file is not ONNX, or is cut short: fetch it again") from None
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def declared_type(type: onnx.TypeProto) -> Declared:
+    kind = type.WhichOneof("value")
+    if kind == "optional_type":
+        return declared_type(type.optional_type.elem_type)
+    if kind == "sequence_type":
+        return declared_type(type.sequence_type.elem_type)._replace(sequence=True)
+    if kind != "tensor_type":
+        return Declared()
+    tensor = type.tensor_type
+    dtype = stored_dtype(tensor.elem_type) if tensor.elem_type else None
+    return Declared(dtype, tuple(_sizes(tensor.shape)) if tensor.HasField("shape") else None)
+
+
+def _sizes(shape: onnx.TensorShapeProto) -> Iterator[int | str | None]:
+    for size in shape.dim:
+        if size.HasField("dim_value"):
+            yield size.dim_value if size.dim_value >= 0 else None
+        else:
+            # Exporters write these for sizes that have nothing to do with each other.
+            blank = size.dim_param in ("", "None", "-1", "*") or size.dim_param.startswith("?")
+            yield None if blank else size.dim_param
+
+
+class Parser:
+    def __init__(self, tensors: TensorReader) -> None:
+        self.tensors = tensors
+
+    def graph(self, graph: onnx.GraphProto) -> SourceGraph:
+        constants = {tensor.name: self.tensors.dense(tensor) for tensor in graph.initializer}
+        constants |= {t.values.name: self.tensors.sparse(t) for t in graph.sparse_initializer}
+        described = (*graph.value_info, *graph.output, *graph.input)
+        return SourceGraph(
+            [self.node(node) for node in graph.node],
+            [info.name for info in graph.input if info.name not in constants],
+            [info.name for info in graph.output],
+            constants,
+            {info.name: declared_type(info.type) for info in described},
+        )
+
+    def function(self, function: onnx.FunctionProto) -> Function:
+        nodes = [self.node(node) for node in function.node]
+        body = SourceGraph(nodes, list(function.input), list(function.output))
+        defaults = {item.name: self.attribute(item) for item in function.attribute_proto}
+        return Function(body, defaults, _opsets(function.opset_import))
+
+    def node(self, node: onnx.NodeProto) -> SourceNode:
+        attributes = {item.name: self.attribute(item) for item in node.attribute}
+        identity = (node.op_type, _domain(node.domain), node.overload, node.name)
+        return SourceNode(*identity, list(node.input), list(node.output), attributes)
+
+    def attribute(self, attribute: onnx.AttributeProto) -> Any:
+        if attribute.ref_attr_name:
+            return Reference(attribute.ref_attr_name)
+        if not attribute.type:
+            # The oldest files leave the type to be told from the field that is set.
+            filled = [v for f, v in attribute.ListFields() if f.name not in ("name", "doc_string")]
+            return self._plain(filled[0]) if filled else None
+        return self._plain(onnx.helper.get_attribute_value(attribute))
+
+    def _plain(self, item: Any) -> Any:
+        match item:
+            case int() | float():
+                return item
+            case bytes():
+                return item.decode(errors="surrogateescape")
+            case onnx.TensorProto():
+                return self.tensors.dense(item)
+            case onnx.SparseTensorProto():
+                return self.tensors.sparse(item)
+            case onnx.GraphProto():
+                return self.graph(item)
+            case onnx.TypeProto():
+                return declared_type(item)
+        return tuple(map(self._plain, item))
