@@ -5,6 +5,7 @@ from tensorkiln.ops.builder import Builder as Builder
 from tensorkiln.ops.control import if_ as if_, scan as scan, while_ as while_
 from tensorkiln.ops.custom import custom as custom
 from tensorkiln.ops.define import KINDS as KINDS
+from tensorkiln.ops.detection import non_max_suppression as non_max_suppression
 from tensorkiln.ops.elementwise import (
     abs_ as abs_,
     acos as acos,
@@ -53,6 +54,7 @@ from tensorkiln.ops.elementwise import (
     tanh as tanh,
     xor as xor,
 )
+from tensorkiln.ops.fourier import dft as dft, stft as stft
 from tensorkiln.ops.indexing import (
     gather as gather,
     gather_elements as gather_elements,
@@ -73,6 +75,7 @@ from tensorkiln.ops.layers import (
     rms_norm as rms_norm,
     softmax as softmax,
 )
+from tensorkiln.ops.local_response import response_norm as response_norm
 from tensorkiln.ops.movement import (
     broadcast as broadcast,
     concat as concat,
@@ -82,14 +85,24 @@ from tensorkiln.ops.movement import (
     transpose as transpose,
 )
 from tensorkiln.ops.products import conv as conv, matmul as matmul
+from tensorkiln.ops.quantized import (
+    dequantize as dequantize,
+    integer_conv as integer_conv,
+    integer_matmul as integer_matmul,
+    quantize as quantize,
+)
+from tensorkiln.ops.recurrent import gru as gru, lstm as lstm, rnn as rnn
 from tensorkiln.ops.reduction import (
     cumulative as cumulative,
     reduce as reduce,
     reduce_window as reduce_window,
 )
+from tensorkiln.ops.resizing import resize as resize
+from tensorkiln.ops.sampling import grid_sample as grid_sample, roi_align as roi_align
 from tensorkiln.ops.sources import (
     constant as constant,
     iota as iota,
     read_sizes as read_sizes,
     sizes as sizes,
 )
+from tensorkiln.ops.transposed_conv import conv_transpose as conv_transpose

@@ -1,0 +1,113 @@
+"""Moving between real numbers and integer grids, and exact products on those grids.
+
+Scales and zero points stretch like any elementwise operand, which says per tensor and per axis.
+Blocks are an axis of their own.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tensorkiln.ir import DType, Op, TensorType, Value, dims
+from tensorkiln.ir.types import F32, F64, FLOATS, I8, I32, I64, INTEGERS, U8
+from tensorkiln.ops import elementwise as ew, products
+from tensorkiln.ops.define import common_dtype, common_shape, composite, expect
+
+if TYPE_CHECKING:
+    from tensorkiln.ops.builder import Builder
+
+# Whole numbers up to this are exact in float32.
+_EXACT = 2**24
+_WIDEST_STEP = 255
+
+
+def _expect_stretch(x: Value, *parameters: Value) -> None:
+    shape = common_shape([x.shape, *(value.shape for value in parameters)])
+    expect(shape == x.shape, f"the scale or zero point does not fit {x.type}")
+
+
+def _quantize_type(op: Op) -> TensorType:
+    x, scale, zero_point = op.operands
+    common_dtype([x, scale], FLOATS)
+    _expect_stretch(x, scale, zero_point)
+    return TensorType(common_dtype([zero_point], INTEGERS), x.shape)
+
+
+@composite(_quantize_type, elementwise=True)
+def quantize(op: Op, b: Builder) -> Value:
+    """Of `(x, scale, zero_point)`: rounds half to even, and saturates."""
+    x, scale, zero_point = op.operands
+    wide = F64 if x.dtype == F64 or zero_point.dtype.itemsize > 2 else F32
+    steps = b.cast(b.apply(ew.round_, b.div(x, scale)), wide)
+    return b.cast(b.add(steps, b.cast(zero_point, wide)), zero_point.dtype)
+
+
+def _dequantize_type(op: Op) -> TensorType:
+    x, scale, zero_point = op.operands
+    common_dtype([x, zero_point], INTEGERS)
+    _expect_stretch(x, scale, zero_point)
+    return TensorType(common_dtype([scale], FLOATS), x.shape)
+
+
+def _centred(b: Builder, x: Value, zero_point: Value, dtype: DType) -> Value:
+    if zero_point.constant is not None and not zero_point.constant.any():
+        return b.cast(x, dtype)
+    return b.sub(b.cast(x, dtype), b.cast(zero_point, dtype))
+
+
+@composite(_dequantize_type, elementwise=True)
+def dequantize(op: Op, b: Builder) -> Value:
+    """Of `(x, scale, zero_point)`."""
+    x, scale, zero_point = op.operands
+    scale = b.widen(scale)
+    steps = _centred(b, x, zero_point, I64 if x.dtype.itemsize > 2 else scale.dtype)
+    return b.cast(b.mul(b.cast(steps, scale.dtype), scale), op.result.dtype)
+
+
+def _integer_product_type(op: Op) -> TensorType:
+    x, weights, x_zero, weights_zero = op.operands
+    for operand, zero_point in ((x, x_zero), (weights, weights_zero)):
+        common_dtype([operand, zero_point], (I8, U8))
+        _expect_stretch(operand, zero_point)
+    kind = products.conv if op.kind is integer_conv else products.matmul
+    wide = [Value(TensorType(I32, operand.shape)) for operand in (x, weights)]
+    (result,) = Op(kind, wide, op.attrs).inferred_types()
+    assert isinstance(result, TensorType)
+    return result
+
+
+def _sums_fit_float32(op: Op, axes: tuple[int, ...]) -> bool:
+    """Whether no partial sum can be too large for float32, whose kernels are the faster."""
+    _, weights, _, zero_point = op.operands
+    depth = dims.product(weights.shape[axis] for axis in axes)
+    if dims.at_least(_EXACT // _WIDEST_STEP**2, depth):
+        return True
+    if weights.constant is None or zero_point.constant is None:
+        return False
+    reach = np.abs(weights.constant.astype(np.int16) - zero_point.constant).sum(axes, I64)
+    return bool(reach.max(initial=0) * _WIDEST_STEP <= _EXACT)
+
+
+def _centred_operands(op: Op, b: Builder, *, as_floats: bool) -> list[Value]:
+    x, weights, x_zero, weights_zero = op.operands
+    dtype = F32 if as_floats else I32
+    return [_centred(b, x, x_zero, dtype), _centred(b, weights, weights_zero, dtype)]
+
+
+@composite(_integer_product_type)
+def integer_matmul(op: Op, b: Builder) -> Value:
+    """Of `(a, b, a_zero, b_zero)`, all of eight bits: `matmul` of the differences, in int32."""
+    as_floats = _sums_fit_float32(op, (op.operands[1].rank - 2,))
+    return b.cast(b.matmul(*_centred_operands(op, b, as_floats=as_floats)), I32)
+
+
+@composite(_integer_product_type)
+def integer_conv(op: Op, b: Builder) -> Value:
+    """As `integer_matmul`, with the filters and attributes of `conv`."""
+    _, depth, *window = op.operands[1].shape
+    # A back end may transform a dense window (Winograd), which is not exact in floats.
+    direct = depth == 1 or dims.product(window) == 1
+    as_floats = direct and _sums_fit_float32(op, tuple(range(1, 2 + len(window))))
+    return b.cast(b.conv(*_centred_operands(op, b, as_floats=as_floats), **op.attrs), I32)
