@@ -1,0 +1,6 @@
+"""Rewriting by small rules, indexed by op."""
+
+from tensorkiln.rewrite.driver import Fuel, Rule, Rules
+from tensorkiln.rewrite.rewriter import Rewriter
+
+__all__ = ["Fuel", "Rewriter", "Rule", "Rules"]
