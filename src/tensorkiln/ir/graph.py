@@ -44,7 +44,7 @@ class OpKind:
 class Value:
     """An op's result or a region's parameter. `name` is the source tensor that it stands for."""
 
-    __slots__ = ("name", "op", "type")
+    __slots__ = ("__weakref__", "name", "op", "type")
 
     def __init__(self, type: Type, op: Op | None = None, name: str | None = None) -> None:
         self.type, self.op, self.name = type, op, name

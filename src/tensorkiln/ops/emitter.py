@@ -12,9 +12,10 @@ import numpy as np
 from tensorkiln.errors import ShapeError
 from tensorkiln.ir import Array, Check, Dim, DType, Op, OpKind, Region, Symbol, Type, Value, dims
 from tensorkiln.ir.types import I64
-from tensorkiln.ops import folding, movement, sources
+from tensorkiln.ops import folding, sources
 
 _fresh_numbers = itertools.count()
+_DEEPEST_SIZE_FORMULA = 12
 
 
 class Emitter:
@@ -47,6 +48,15 @@ class Emitter:
             yield self.region
         finally:
             self.region = self._enclosing.pop()
+
+    @contextmanager
+    def within(self, region: Region) -> Iterator[None]:
+        """Appends to an enclosing region, ahead of the op that will hold the one being built."""
+        inner, self.region = self.region, region
+        try:
+            yield
+        finally:
+            self.region = inner
 
     def emit(self, kind: OpKind, /, *operands: Value, **attrs: Any) -> Value:
         (result,) = self.emit_all(kind, *operands, **attrs)
@@ -90,15 +100,21 @@ class Emitter:
 
         Unless `signed`, a negative element of those counts as zero.
         """
+        return self._to_sizes(value, signed, depth=_DEEPEST_SIZE_FORMULA)
+
+    def _to_sizes(self, value: Value, signed: bool, depth: int) -> list[Dim]:
         if (known := self.known_sizes(value)) is not None:
             return known
-        if op := value.producer(movement.reshape):
-            return self.to_sizes(op.operands[0], signed=signed)
-        if (op := value.producer(movement.concat)) and op.axis == 0:
-            return [size for part in op.operands for size in self.to_sizes(part, signed=signed)]
+        # Reading the terms of a formula, not its result, keeps the relations between sizes.
+        if (op := value.op) and depth and folding.is_size_formula(op, signed=signed):
+            parts = [self._to_sizes(x, signed, depth - 1) for x in op.operands]
+            shapes = (x.shape for x in op.operands)
+            arrays = [np.array(p, object).reshape(s) for p, s in zip(parts, shapes, strict=True)]
+            if (contents := folding.symbolic_result(op, arrays)) is not None:
+                return list(contents.flat)
         for op in (op for region in self.open_regions for op in region.ops):
             same = op.kind is sources.read_sizes and op.operands[0] is value
-            if same and all(symbol.signed == signed for symbol in op.defines):
+            if same and all(s.signed == signed or s.limit is not None for s in op.defines):
                 return [symbol.dim for symbol in op.defines]
         if not isinstance(value.size, int):
             raise ShapeError(f"{self.origin}: a list of sizes has the unknown length {value.size}")
@@ -107,9 +123,9 @@ class Emitter:
         return [symbol.dim for symbol in symbols]
 
     @staticmethod
-    def fresh_symbol(*, signed: bool = False) -> Symbol:
+    def fresh_symbol(*, signed: bool = False, limit: Dim | None = None) -> Symbol:
         """A symbol for some op to list in `defines`. Its name starts with a question mark."""
-        return Symbol(f"?{next(_fresh_numbers)}", signed=signed)
+        return Symbol(f"?{next(_fresh_numbers)}", signed=signed, limit=limit)
 
     def require_equal(self, a: Dim, b: Dim, message: str) -> None:
         """Fails now if the sizes cannot be equal, and at run time if they turn out not to be."""

@@ -15,6 +15,7 @@ from tensorkiln.ops import elementwise as ew, indexing, movement, reduction, sou
 
 # A result up to this many elements is always worth storing.
 SMALL = 1024
+_FEW = 16
 _SYMBOLIC_DTYPES = (I64, I32, BOOL)
 
 
@@ -103,7 +104,7 @@ _ON_BOOLS: dict[OpKind, Callable[..., Dim | None]] = _ON_INTEGERS | {
     ew.xor: lambda a, b: 1 - dims.equal(a, b),
 }
 _COMBINERS = {"sum": ew.add, "prod": ew.mul, "max": ew.maximum, "min": ew.minimum}
-_MOVES = (
+MOVES = (
     movement.reshape,
     movement.transpose,
     movement.broadcast,
@@ -123,6 +124,24 @@ def fold_sizes(op: Op) -> Array | None:
     arrays = [array for array in map(symbolic_contents, op.operands) if array is not None]
     if len(arrays) != len(op.operands):
         return None
+    return symbolic_result(op, arrays)
+
+
+def is_size_formula(op: Op, *, signed: bool) -> bool:
+    """Whether the op only selects from, or if `signed` does sums on, a few integers."""
+    kinds = (*MOVES, indexing.gather, ew.cast)
+    arithmetic = (ew.add, ew.sub, ew.mul, ew.neg, ew.maximum, ew.minimum, ew.div)
+    if op.kind not in kinds and not (signed and op.kind in arithmetic):
+        return False
+    if op.kind in (indexing.gather, ew.div) and op.operands[1].constant is None:
+        return False
+    few = all(x.dtype in (I64, I32) and dims.at_least(_FEW, x.size) for x in op.operands)
+    fixed = not any(symbols_in((tuple(op.attrs.values()), tuple(x.type for x in op.operands))))
+    return few and fixed and op.result.dtype in (I64, I32)
+
+
+def symbolic_result(op: Op, arrays: list[Array]) -> Array | None:
+    """The op applied to arrays of dimensions, if it has a meaning for them."""
     result = _symbolic_result(op, arrays)
     if result is None:
         return None
@@ -139,7 +158,7 @@ def _symbolic_result(op: Op, arrays: list[Array]) -> Any:
     if op.kind is ew.cast:
         # A constant that does not fit would wrap around; sizes themselves are taken to fit.
         return arrays[0] if all(_fits(item, op.dtype) for item in arrays[0].flat) else None
-    if op.kind in _MOVES and op.kind.evaluate:
+    if op.kind in MOVES and op.kind.evaluate:
         return op.kind.evaluate(op, *arrays)
     if op.kind is indexing.gather and (indices := op.operands[1].constant) is not None:
         size = arrays[0].shape[op.axis]

@@ -39,5 +39,5 @@ Anything: TypeAlias = Listed | Absent
 def as_value(b: Builder, item: Listed) -> Value:
     """A tensor as it is, and a sequence as a list of the IR."""
     if isinstance(item, Items):
-        return b.emit(lists.list_of, *item.values, dtype=item.dtype)
+        return b.emit(lists.list_of, *item.values, dtype=item.dtype, shape=None)
     return b.emit(lists.list_rows, item.stacked) if isinstance(item, Rows) else item

@@ -60,6 +60,7 @@ class Importer:
         self.model, self.custom = model, custom
         self.b = Builder()
         self.narrow: dict[Value, DType] = {}
+        self.counters: dict[Symbol, Value] = {}
 
     def run(self, scope: Scope, wanted: Sequence[str]) -> list[Anything]:
         """Emits what leads from the scope's values to those `wanted`."""
@@ -88,11 +89,8 @@ class Importer:
             if name in holder.values:
                 return holder.values[name]
             if name in holder.graph.constants:
-                inner, self.b.region = self.b.region, holder.region
-                try:
+                with self.b.within(holder.region):
                     value = self.constant(holder.graph.constants[name], f"tensor '{name}'")
-                finally:
-                    self.b.region = inner
                 value.name, holder.values[name] = name, value
                 return value
             holder = holder.parent
@@ -111,8 +109,8 @@ class Importer:
         return frozenset(symbols_in(tuple(p.type for p in self.b.open_regions[0].params)))
 
     def can_reread(self, *sizes: Dim) -> bool:
-        """Whether a check of these sizes, made here, is one that the inputs' shapes settle."""
-        return len(self.b.open_regions) == 1 and dims.symbols(*sizes) <= self.input_symbols
+        """Whether reading again, with the inputs' actual shapes, would settle these sizes."""
+        return dims.symbols(*sizes) <= self.input_symbols
 
     def unknown_ops(self, nodes: Sequence[SourceNode]) -> frozenset[str]:
         """The ops with no meaning among these nodes, their graphs and the functions they call."""

@@ -149,6 +149,13 @@ class Node:
     def static_ints(self, value: Value) -> list[int]:
         return [int(item) for item in self.static(value).flat]
 
+    def static_lists(self, *values: Value | None) -> list[list[int] | None]:
+        """Several optional lists, asked for together so that one reread serves them all."""
+        unknown = [value for value in values if value is not None and value.constant is None]
+        if unknown:
+            needs.resolve(self.importer.b.open_regions, unknown, (), f"{self.label}: an operand")
+        return [None if value is None else self.static_ints(value) for value in values]
+
     def static_int(self, value: Value) -> int:
         return int(self._only(self.static_ints(value)))
 
@@ -172,12 +179,13 @@ class Node:
         return size
 
     def assume_at_least(self, a: Dim, b: Dim) -> bool:
-        """Whether `a >= b` may be relied on: proved, or checked where a failure leads to a reread."""
+        """Whether `a >= b` may be relied on: proved, or checked so that failing means a reread."""
         if dims.at_least(a, b):
             return True
         if dims.at_least(b, a + 1) or not self.importer.can_reread(a, b):
             return False
-        self.importer.b.require_at_least(a, b, f"{a} was taken to be at least {b}")
+        with self.importer.b.within(self.importer.b.open_regions[0]):
+            self.importer.b.require_at_least(a, b, f"{a} was taken to be at least {b}")
         return True
 
     def error(self, message: str) -> ModelError:

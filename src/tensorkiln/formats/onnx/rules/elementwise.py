@@ -1,0 +1,204 @@
+"""Arithmetic, logic, comparisons and casts."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from tensorkiln import ops
+from tensorkiln.formats.onnx.fractions import whole_sizes
+from tensorkiln.formats.onnx.node import Node, reads
+from tensorkiln.ir import DType, Value, dims
+from tensorkiln.ir.types import BOOL, F32, F64, FLOATS, I32, I64, INTEGERS, U8
+from tensorkiln.ops import Builder
+
+_UNARY = {
+    "Abs": ops.abs_,
+    "Neg": ops.neg,
+    "Sign": ops.sign,
+    "Not": ops.not_,
+    "BitwiseNot": ops.not_,
+}
+_ROUNDING = {"Floor": ops.floor, "Ceil": ops.ceil, "Round": ops.round_}
+_REAL = {
+    "Sqrt": ops.sqrt,
+    "Exp": ops.exp,
+    "Expm1": ops.expm1,
+    "Log": ops.log,
+    "Log1p": ops.log1p,
+    "Erf": ops.erf,
+    "Sigmoid": ops.logistic,
+    "Sin": ops.sin,
+    "Cos": ops.cos,
+    "Tan": ops.tan,
+    "Asin": ops.asin,
+    "Acos": ops.acos,
+    "Atan": ops.atan,
+    "Sinh": ops.sinh,
+    "Cosh": ops.cosh,
+    "Tanh": ops.tanh,
+    "Asinh": ops.asinh,
+    "Acosh": ops.acosh,
+    "Atanh": ops.atanh,
+}
+_BINARY = {
+    "Add": ops.add,
+    "Sub": ops.sub,
+    "Mul": ops.mul,
+    "Div": ops.div,
+    "And": ops.and_,
+    "Or": ops.or_,
+    "Xor": ops.xor,
+    "BitwiseAnd": ops.and_,
+    "BitwiseOr": ops.or_,
+    "BitwiseXor": ops.xor,
+    "Equal": ops.equal,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+}
+_MIRRORED = {"Greater": ops.less, "GreaterOrEqual": ops.less_equal}
+_VARIADIC = {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}
+
+
+@reads(*_UNARY)
+def unary(node: Node, b: Builder, x: Value) -> Value:
+    return b.apply(_UNARY[node.op_type], x)
+
+
+@reads(*_ROUNDING)
+def rounding(node: Node, b: Builder, x: Value) -> Value:
+    return x if x.dtype in INTEGERS else b.apply(_ROUNDING[node.op_type], x)
+
+
+@reads(*_REAL)
+def real_function(node: Node, b: Builder, x: Value) -> Value:
+    real = b.cast(x, F64) if x.dtype in INTEGERS else x
+    return b.cast(b.apply(_REAL[node.op_type], real), x.dtype)
+
+
+@reads("Reciprocal")
+def reciprocal(node: Node, b: Builder, x: Value) -> Value:
+    return b.div(1, x)
+
+
+def _second_operand(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    # Before opset 7 the second operand could line up with any run of the first's axes.
+    if node.opset < 7 and node.attr("broadcast", 0) and "axis" in node.attributes:
+        return b.reshape(y, y.shape + (1,) * (x.rank - node.axis() - y.rank))
+    return y
+
+
+@reads(*_BINARY)
+def binary(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    return b.apply(_BINARY[node.op_type], x, _second_operand(node, b, x, y))
+
+
+@reads(*_MIRRORED)
+def greater(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    return b.apply(_MIRRORED[node.op_type], _second_operand(node, b, x, y), x)
+
+
+@reads(*_VARIADIC)
+def variadic(node: Node, b: Builder, first: Value, *others: Value) -> Value:
+    return functools.reduce(functools.partial(b.apply, _VARIADIC[node.op_type]), others, first)
+
+
+@reads("Mean")
+def mean_of_inputs(node: Node, b: Builder, first: Value, *others: Value) -> Value:
+    total = functools.reduce(b.add, map(b.widen, others), b.widen(first))
+    return b.cast(b.div(total, 1 + len(others)), first.dtype)
+
+
+@reads("Pow")
+def power(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    y = _second_operand(node, b, x, y)
+    if x.dtype == y.dtype:
+        return b.pow(x, y)
+    if x.dtype in FLOATS:
+        dtype = F64 if F64 in (x.dtype, y.dtype) else F32
+    else:
+        dtype = F64 if y.dtype in FLOATS else I64
+    return b.cast(b.pow(b.cast(x, dtype), b.cast(y, dtype)), x.dtype)
+
+
+@reads("Mod")
+def modulo(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    rest = b.apply(ops.rem, x, y)
+    if node.attr("fmod", 0) or x.dtype.kind == "u" or (_natural(b, x) and _natural(b, y)):
+        return rest
+    negative, exact = b.less(y, 0), b.equal(rest, 0)
+    moved = b.select(b.not_equal(b.less(rest, 0), negative), b.add(rest, y), rest)
+    zero = b.select(negative, b.tensor(-0.0, x.dtype), 0) if x.dtype in FLOATS else 0
+    return b.select(exact, zero, moved)
+
+
+def _natural(b: Builder, x: Value) -> bool:
+    sizes = b.known_sizes(x)
+    return sizes is not None and all(dims.at_least(size, 0) for size in sizes)
+
+
+@reads("BitShift")
+def bit_shift(node: Node, b: Builder, x: Value, count: Value) -> Value:
+    kind = node.choice("direction", {"LEFT": ops.shift_left, "RIGHT": ops.shift_right})
+    return b.apply(kind, x, count)
+
+
+@reads("IsNaN")
+def is_nan(node: Node, b: Builder, x: Value) -> Value:
+    return b.is_nan(x)
+
+
+@reads("IsInf")
+def is_inf(node: Node, b: Builder, x: Value) -> Value:
+    positive, negative = node.attr("detect_positive", 1), node.attr("detect_negative", 1)
+    if not positive and not negative:
+        return b.full(x.shape, False, BOOL)
+    return b.equal(b.abs(x) if positive and negative else x, math.inf if positive else -math.inf)
+
+
+@reads("Where")
+def where(node: Node, b: Builder, condition: Value, x: Value, y: Value) -> Value:
+    return b.select(condition, x, y)
+
+
+def convert(node: Node, b: Builder, x: Value, dtype: DType) -> Value:
+    """A cast, which keeps sizes symbolic through float arithmetic that is exact."""
+    if x.dtype in FLOATS and dtype in (I64, I32) and (sizes := whole_sizes(node, x)) is not None:
+        return b.from_sizes(sizes, dtype)
+    if x in node.importer.narrow:
+        x = b.constant(x.constant)
+    return b.cast(x, dtype)
+
+
+@reads("Cast", since=6, narrow=True)
+def cast(node: Node, b: Builder, x: Value) -> Value:
+    return convert(node, b, x, node.dtype("to"))
+
+
+@reads("CastLike")
+def cast_like(node: Node, b: Builder, x: Value, like: Value) -> Value:
+    return convert(node, b, x, like.dtype)
+
+
+@reads("BitCast")
+def bit_cast(node: Node, b: Builder, x: Value) -> Value:
+    dtype = node.dtype("to")
+    if x.dtype == dtype:
+        return x
+    bits = b.cast(x, U8) if x.dtype == BOOL else x
+    return b.cast(b.emit(ops.bitcast, bits, dtype=U8 if dtype == BOOL else dtype), dtype)
+
+
+@reads("Clip", until=10)
+def clip_by_attributes(node: Node, b: Builder, x: Value) -> Value:
+    # The default bounds are the largest floats, so infinities are clipped too.
+    largest = float.fromhex("0x1.fffffep127")
+    return b.clamp(x, node.attr("min", -largest), node.attr("max", largest))
+
+
+@reads("Clip", since=11)
+def clip(
+    node: Node, b: Builder, x: Value, low: Value | None = None, high: Value | None = None
+) -> Value:
+    x = x if low is None else b.maximum(x, b.reshape(low, ()))
+    return x if high is None else b.minimum(x, b.reshape(high, ()))
