@@ -1,6 +1,6 @@
 """Every op, one module to a family: its type rule, and its meaning or decomposition."""
 
-from tensorkiln.ops import lists as lists
+from tensorkiln.ops import dynamic as dynamic, lists as lists, random as random
 from tensorkiln.ops.builder import Builder as Builder
 from tensorkiln.ops.control import if_ as if_, scan as scan, while_ as while_
 from tensorkiln.ops.custom import custom as custom
@@ -86,6 +86,7 @@ from tensorkiln.ops.movement import (
 )
 from tensorkiln.ops.products import conv as conv, matmul as matmul
 from tensorkiln.ops.quantized import (
+    choose_grid as choose_grid,
     dequantize as dequantize,
     integer_conv as integer_conv,
     integer_matmul as integer_matmul,

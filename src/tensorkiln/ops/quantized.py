@@ -111,3 +111,17 @@ def integer_conv(op: Op, b: Builder) -> Value:
     direct = depth == 1 or dims.product(window) == 1
     as_floats = direct and _sums_fit_float32(op, tuple(range(1, 2 + len(window))))
     return b.cast(b.conv(*_centred_operands(op, b, as_floats=as_floats), **op.attrs), I32)
+
+
+def _grid_type(op: Op) -> list[TensorType]:
+    return [TensorType(common_dtype(op.operands, [F32]), ()), TensorType(U8, ())]
+
+
+@composite(_grid_type)
+def choose_grid(op: Op, b: Builder) -> list[Value]:
+    """The scale and zero point with which uint8 covers zero and every element."""
+    (x,) = op.operands
+    low = b.minimum(b.reduce("min", x, range(x.rank)), 0)
+    width = b.sub(b.maximum(b.reduce("max", x, range(x.rank)), 0), low)
+    scale = b.select(b.equal(width, 0), 1, b.div(width, _WIDEST_STEP))
+    return [scale, b.cast(b.apply(ew.round_, b.div(b.neg(low), scale)), U8)]
