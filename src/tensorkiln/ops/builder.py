@@ -8,14 +8,28 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tensorkiln.errors import ShapeError
-from tensorkiln.ir import Dim, DType, Op, OpKind, Region, Shape, TensorType, Type, Value, dims
+from tensorkiln.ir import (
+    Dim,
+    DType,
+    ListType,
+    Op,
+    OpKind,
+    Region,
+    Shape,
+    TensorType,
+    Type,
+    Value,
+    dims,
+)
 from tensorkiln.ir.dims import Expr
+from tensorkiln.ir.traverse import symbols_in
 from tensorkiln.ir.types import BOOL, F32, HALVES, format_shape
 from tensorkiln.ops import (
     control,
     elementwise as ew,
     indexing,
     layers,
+    lists,
     movement,
     products,
     reduction,
@@ -113,7 +127,10 @@ class Builder(Emitter):
         return self.emit(movement.reshape, x, shape=shape)
 
     def broadcast_shape(self, *shapes: Sequence[Dim]) -> Shape:
-        """A symbolic size is taken not to stretch: `align` checks that it equals the others."""
+        """A symbolic size is taken not to stretch: `align` checks that it equals the others.
+
+        One that is `varying` does stretch where it turns out to be one.
+        """
         rank = max(map(len, shapes))
         columns = zip(*((1,) * (rank - len(s)) + tuple(s) for s in shapes), strict=True)
         return tuple(_plainest([size for size in sizes if size != 1] or [1]) for sizes in columns)
@@ -126,6 +143,11 @@ class Builder(Emitter):
     def _stretchable(self, x: Value, shape: Shape) -> Value:
         if x.shape == shape:
             return x
+        for axis in range(-min(x.rank, len(shape)), 0):
+            size, full = x.shape[axis], shape[axis]
+            if size != full and not self.varying.isdisjoint(dims.symbols(size)):
+                self.require_equal((size - 1) * (size - full), 0, f"{size} is neither 1 nor {full}")
+                x = self.gather(x, self.minimum(self.iota(full), size - 1), x.rank + axis)
         own = (1,) * (len(shape) - x.rank) + x.shape
         message = f"{format_shape(x.shape)} does not broadcast to {format_shape(shape)}"
         self.require_equal(len(own), len(shape), message)
@@ -339,7 +361,9 @@ class Builder(Emitter):
         defines, types = [], list[Type]()
         for a, b in zip(then.results, otherwise.results, strict=True):
             if not isinstance(a.type, TensorType) or not isinstance(b.type, TensorType):
-                types.append(a.type)
+                common = lists.joined_shape([a.type.shape, b.type.shape])
+                kept = common and tuple(None if inner & set(symbols_in(s)) else s for s in common)
+                types.append(ListType(a.dtype, kept) if isinstance(a.type, ListType) else a.type)
                 continue
             shape = list(a.shape)
             for axis, (size, other) in enumerate(zip(a.shape, b.shape, strict=False)):

@@ -28,6 +28,7 @@ class Emitter:
         self.region = Region() if region is None else region
         self.origin: str | None = None
         self.device: str | None = None
+        self.varying: set[Symbol] = set()
         self._enclosing: list[Region] = []
 
     @property

@@ -113,6 +113,9 @@ def list_at(op: Op, items: list[Array], position: Array) -> Array:
 @primitive(_taken_type)
 def list_concat(op: Op, items: list[Array]) -> Array:
     """Along `axis`, which with `stack` is a new one."""
+    if not items:
+        fixed = [size if isinstance(size, int) else 0 for size in op.shape]
+        return np.empty([*fixed[: op.axis], 0, *fixed[op.axis + 1 :]], op.result.dtype)
     try:
         return np.stack(items, op.axis) if op.stack else np.concatenate(items, op.axis)
     except ValueError:

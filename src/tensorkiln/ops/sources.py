@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln.ir import Array, Op, TensorType, Type, dims
-from tensorkiln.ir.types import I64, INTEGERS
+from tensorkiln.ir.types import BOOL, I64, INTEGERS
 from tensorkiln.ops.define import common_dtype, expect, primitive
 
 # Sizes read from data are clamped to this, so that sums of a few of them cannot overflow.
@@ -35,7 +35,7 @@ def iota(op: Op) -> Array:
 
 
 def _read_sizes_type(op: Op) -> list[Type]:
-    common_dtype(op.operands, INTEGERS)
+    common_dtype(op.operands, INTEGERS | {BOOL})
     expect(op.operands[0].size == len(op.defines), "needs one symbol for each element")
     return []
 

@@ -74,14 +74,20 @@ class Importer:
             self.b.origin = origin
         return [self.lookup(scope, name, "the graph's list of outputs") for name in wanted]
 
-    def inline(self, node: Node, graph: SourceGraph, inputs: Sequence[Anything]) -> list[Anything]:
-        """Emits one of a node's graphs into the region that is being built."""
+    def inline(
+        self,
+        node: Node,
+        graph: SourceGraph,
+        inputs: Sequence[Anything],
+        wanted: Sequence[str] | None = None,
+    ) -> list[Any]:
+        """Emits one of a node's graphs, or the part that is `wanted`, into the current region."""
         if len(inputs) != len(graph.inputs):
             raise node.error(f"its graph takes {len(graph.inputs)} inputs, not {len(inputs)}")
         values = dict(zip(graph.inputs, inputs, strict=True))
         outer = node.scope
         scope = replace(outer, graph=graph, region=self.b.region, values=values, parent=outer)
-        return self.run(scope, graph.outputs)
+        return self.run(scope, graph.outputs if wanted is None else wanted)
 
     def lookup(self, scope: Scope, name: str, user: str) -> Any:
         holder: Scope | None = scope
