@@ -1,0 +1,205 @@
+"""Functions that work element by element, and reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tensorkiln import ops
+from tensorkiln.array._tensor import Function, Tensor, elementwise, promoted, to_dtype, value_of
+from tensorkiln.array._trace import builder, to_axes, to_axis, to_size
+from tensorkiln.ir import DType, OpKind, Value, dims
+from tensorkiln.ir.types import BOOL, FLOATS, I64, U64
+
+Axes = int | Sequence[int] | None
+
+
+def _real(kind: OpKind) -> Function:
+    return elementwise(kind, floating=True)
+
+
+def _rounding(kind: OpKind) -> Function:
+    def function(x: Any, /) -> Tensor:
+        value = value_of(x)
+        return Tensor(builder().emit(kind, value) if value.dtype in FLOATS else value)
+
+    return function
+
+
+def _logical(kind: OpKind) -> Function:
+    return lambda *operands: Tensor(builder().apply(kind, *(value_of(x, BOOL) for x in operands)))
+
+
+add, subtract, multiply = Tensor.__add__, Tensor.__sub__, Tensor.__mul__
+divide, pow, negative, abs = Tensor.__truediv__, Tensor.__pow__, Tensor.__neg__, Tensor.__abs__
+equal, not_equal = elementwise(ops.equal), elementwise(ops.not_equal)
+less, less_equal = Tensor.__lt__, Tensor.__le__
+greater, greater_equal = Tensor.__gt__, Tensor.__ge__
+bitwise_and, bitwise_or, bitwise_xor = Tensor.__and__, Tensor.__or__, Tensor.__xor__
+bitwise_left_shift, bitwise_right_shift = Tensor.__lshift__, Tensor.__rshift__
+bitwise_invert = Tensor.__invert__
+logical_and, logical_or = _logical(ops.and_), _logical(ops.or_)
+logical_xor, logical_not = _logical(ops.xor), _logical(ops.not_)
+maximum, minimum, sign = elementwise(ops.maximum), elementwise(ops.minimum), elementwise(ops.sign)
+floor, ceil, round = _rounding(ops.floor), _rounding(ops.ceil), _rounding(ops.round_)
+sqrt, exp, expm1, erf = _real(ops.sqrt), _real(ops.exp), _real(ops.expm1), _real(ops.erf)
+log, log1p = _real(ops.log), _real(ops.log1p)
+sin, cos, tan = _real(ops.sin), _real(ops.cos), _real(ops.tan)
+asin, acos, atan = _real(ops.asin), _real(ops.acos), _real(ops.atan)
+sinh, cosh, tanh = _real(ops.sinh), _real(ops.cosh), _real(ops.tanh)
+asinh, acosh, atanh = _real(ops.asinh), _real(ops.acosh), _real(ops.atanh)
+
+
+def square(x: Any, /) -> Tensor:
+    return multiply(x, x)
+
+
+def reciprocal(x: Any, /) -> Tensor:
+    return divide(1, x)
+
+
+def log2(x: Any, /) -> Tensor:
+    return divide(log(x), math.log(2))
+
+
+def log10(x: Any, /) -> Tensor:
+    return divide(log(x), math.log(10))
+
+
+def logaddexp(a: Any, b: Any, /) -> Tensor:
+    # Equal infinities have no difference.
+    distance = where(equal(a, b), 0, abs(subtract(a, b)))
+    return add(maximum(a, b), log1p(exp(negative(distance))))
+
+
+def trunc(x: Any, /) -> Tensor:
+    return where(less(x, 0), ceil(x), floor(x))
+
+
+def isnan(x: Any, /) -> Tensor:
+    return not_equal(x, x)
+
+
+def isinf(x: Any, /) -> Tensor:
+    return logical_or(equal(x, math.inf), equal(x, -math.inf))
+
+
+def isfinite(x: Any, /) -> Tensor:
+    return logical_and(less(x, math.inf), greater(x, -math.inf))
+
+
+def where(condition: Any, a: Any, b: Any, /) -> Tensor:
+    return Tensor(builder().select(value_of(condition, BOOL), *promoted(a, b)))
+
+
+def clip(x: Tensor, /, min: Any = None, max: Any = None) -> Tensor:
+    x = x if min is None else maximum(x, min)
+    return x if max is None else minimum(x, max)
+
+
+def _reduce(combine: str, x: Value, axis: Axes, keepdims: bool) -> Tensor:
+    axes = to_axes(axis, x.rank)
+    return Tensor(builder().reduce(combine, x, axes, keepdims=bool(keepdims)) if axes else x)
+
+
+def _for_totals(x: Any, dtype: Any) -> Value:
+    """Narrow integers are totalled in 64 bits."""
+    own: DType = value_of(x).dtype
+    default = own if own in FLOATS else U64 if own.kind == "u" else I64
+    return value_of(x, default if dtype is None else to_dtype(dtype))
+
+
+def sum(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    return _reduce("sum", _for_totals(x, dtype), axis, keepdims)
+
+
+def prod(x: Any, /, *, axis: Axes = None, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    return _reduce("prod", _for_totals(x, dtype), axis, keepdims)
+
+
+def max(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("max", value_of(x), axis, keepdims)
+
+
+def min(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("min", value_of(x), axis, keepdims)
+
+
+def any(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("max", value_of(x, BOOL), axis, keepdims)
+
+
+def all(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    return _reduce("min", value_of(x, BOOL), axis, keepdims)
+
+
+def mean(x: Any, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    (value,) = promoted(x, floating=True)
+    axes = to_axes(axis, value.rank)
+    return Tensor(builder().mean(value, axes, keepdims=bool(keepdims)) if axes else value)
+
+
+def var(x: Any, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+    (value,) = promoted(x, floating=True)
+    wide = Tensor(builder().widen(value))
+    count = to_size(dims.product(value.shape[at] for at in to_axes(axis, value.rank)))
+    squares = sum(square(wide - mean(wide, axis=axis, keepdims=True)), axis=axis, keepdims=keepdims)
+    freedom = maximum(Tensor(value_of(count, wide.dtype)) - correction, 0)
+    return Tensor(value_of(squares / freedom, value.dtype))
+
+
+def std(x: Any, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False) -> Tensor:
+    return sqrt(var(x, axis=axis, correction=correction, keepdims=keepdims))
+
+
+def _position_of(combine: str, x: Value, axis: int | None, keepdims: bool) -> Tensor:
+    b = builder()
+    flat = b.reshape(x, [x.size]) if axis is None else x
+    axes = [to_axis(axis or 0, flat.rank)]
+    found = b.emit(ops.arg_reduce, flat, combine=combine, axes=axes, keepdims=keepdims, last=False)
+    return Tensor(b.reshape(found, [1] * x.rank) if axis is None and keepdims else found)
+
+
+def argmax(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _position_of("max", value_of(x), axis, bool(keepdims))
+
+
+def argmin(x: Any, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    return _position_of("min", value_of(x), axis, bool(keepdims))
+
+
+def _cumulative(combine: str, x: Value, axis: int | None, include_initial: bool) -> Tensor:
+    b = builder()
+    if axis is None and x.rank != 1:
+        raise TypeError("give the axis along which to accumulate")
+    along = to_axis(axis or 0, x.rank)
+    if include_initial:
+        pads = [(int(at == along), 0) for at in range(x.rank)]
+        x = b.pad(x, pads, int(combine == "prod"))
+    return Tensor(b.emit(ops.cumulative, x, combine=combine, axis=along))
+
+
+def cumulative_sum(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _cumulative("sum", _for_totals(x, dtype), axis, include_initial)
+
+
+def cumulative_prod(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    return _cumulative("prod", _for_totals(x, dtype), axis, include_initial)
+
+
+def _sorted(x: Value, axis: int, descending: bool) -> Sequence[Value]:
+    along = to_axis(axis, x.rank)
+    return builder().top_k(x, x.shape[along], along, largest=bool(descending))
+
+
+def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    return Tensor(_sorted(value_of(x), axis, descending)[0])
+
+
+def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
+    return Tensor(_sorted(value_of(x), axis, descending)[1])

@@ -1,0 +1,203 @@
+"""Functions that make tensors, and that rearrange their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.array._math import Axes, where
+from tensorkiln.array._tensor import Tensor, common_dtype, promoted, to_dtype, value_of
+from tensorkiln.array._trace import Size, builder, to_axes, to_axis, to_dim, to_shape
+from tensorkiln.errors import ShapeError
+from tensorkiln.ir import Value, dims
+from tensorkiln.ir.types import F32, format_shape
+
+
+def asarray(x: Any, /, *, dtype: Any = None) -> Tensor:
+    """Python's floats become float32, and its integers int64."""
+    return Tensor(value_of(x, None if dtype is None else to_dtype(dtype)))
+
+
+def astype(x: Any, dtype: Any, /) -> Tensor:
+    return asarray(asarray(x), dtype=dtype)
+
+
+def full(shape: Any, fill_value: Any, *, dtype: Any = None) -> Tensor:
+    return broadcast_to(asarray(fill_value, dtype=dtype), shape)
+
+
+def zeros(shape: Any, *, dtype: Any = None) -> Tensor:
+    return full(shape, 0, dtype=F32 if dtype is None else dtype)
+
+
+def ones(shape: Any, *, dtype: Any = None) -> Tensor:
+    return full(shape, 1, dtype=F32 if dtype is None else dtype)
+
+
+def full_like(x: Tensor, /, fill_value: Any, *, dtype: Any = None) -> Tensor:
+    return full(x.shape, fill_value, dtype=x.dtype if dtype is None else dtype)
+
+
+def zeros_like(x: Tensor, /, *, dtype: Any = None) -> Tensor:
+    return full_like(x, 0, dtype=dtype)
+
+
+def ones_like(x: Tensor, /, *, dtype: Any = None) -> Tensor:
+    return full_like(x, 1, dtype=dtype)
+
+
+def arange(start: Any, /, stop: Any = None, step: Any = 1, *, dtype: Any = None) -> Tensor:
+    start, stop = (0, start) if stop is None else (start, stop)
+    dtype = common_dtype([start, stop, step]) if dtype is None else dtype
+    if not isinstance(start, Size) and not isinstance(stop, Size):
+        return asarray(np.arange(start, stop, step), dtype=dtype)
+    span = to_dim(stop - start if step > 0 else start - stop)
+    count = dims.ceil_div(dims.maximum(span, 0), abs(step.__index__()))
+    return astype(Tensor(builder().iota(count)) * step + start, dtype)
+
+
+def _diagonal_offsets(rows: Any, columns: Any) -> Tensor:
+    return arange(columns) - arange(rows)[:, None]
+
+
+def eye(n_rows: Any, n_cols: Any = None, /, *, k: int = 0, dtype: Any = None) -> Tensor:
+    offsets = _diagonal_offsets(n_rows, n_rows if n_cols is None else n_cols)
+    return astype(offsets == k, F32 if dtype is None else dtype)
+
+
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    return where(_diagonal_offsets(*x.shape[-2:]) <= k, x, False)
+
+
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    return where(_diagonal_offsets(*x.shape[-2:]) >= k, x, False)
+
+
+def reshape(x: Any, /, shape: Any) -> Tensor:
+    value, sizes = value_of(x), to_shape(shape)
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = value.size // dims.product(size for size in sizes if size != -1)
+    return Tensor(builder().reshape(value, sizes))
+
+
+def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+    b, sizes = builder(), to_shape(shape)
+    for size in sizes:
+        b.require_at_least(size, 0, f"the shape {format_shape(tuple(sizes))} has a negative size")
+    return Tensor(b.broadcast(value_of(x), sizes))
+
+
+def broadcast_arrays(*arrays: Any) -> list[Tensor]:
+    b, values = builder(), [value_of(x) for x in arrays]
+    shape = b.broadcast_shape(*(value.shape for value in values))
+    return [Tensor(b.broadcast(value, shape)) for value in values]
+
+
+def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
+    value = value_of(x)
+    return Tensor(builder().transpose(value, to_axes(axes, value.rank)))
+
+
+def matrix_transpose(x: Any, /) -> Tensor:
+    return asarray(x).mT
+
+
+def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    rank = value_of(x).rank
+    sources, destinations = to_axes(source, rank), to_axes(destination, rank)
+    order = [axis for axis in range(rank) if axis not in sources]
+    for at, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(at, axis)
+    return permute_dims(x, order)
+
+
+def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Tensor:
+    value = value_of(x)
+    rank = value.rank + (len(axis) if isinstance(axis, Sequence) else 1)
+    return Tensor(builder().unsqueeze(value, to_axes(axis, rank)))
+
+
+def squeeze(x: Any, /, axis: int | Sequence[int]) -> Tensor:
+    value = value_of(x)
+    return Tensor(builder().squeeze(value, to_axes(axis, value.rank)))
+
+
+def _flat_unless(axis: int | None, x: Value) -> tuple[Value, int]:
+    return (builder().reshape(x, [x.size]), 0) if axis is None else (x, to_axis(axis, x.rank))
+
+
+def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
+    parts, axes = zip(*(_flat_unless(axis, x) for x in promoted(*arrays)), strict=True)
+    return Tensor(builder().concat(parts, axes[0]))
+
+
+def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:
+    parts = promoted(*arrays)
+    return Tensor(builder().stack(parts, to_axis(axis, parts[0].rank + 1)))
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    return tuple(moveaxis(x, axis, 0))
+
+
+def flip(x: Any, /, *, axis: Axes = None) -> Tensor:
+    value = value_of(x)
+    for at in to_axes(axis, value.rank):
+        value = builder().flip(value, at)
+    return Tensor(value)
+
+
+def roll(x: Tensor, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:
+    if axis is None:
+        return reshape(roll(reshape(x, x.size), shift, axis=0), x.shape)
+    b, value, axes = builder(), value_of(x), to_axes(axis, x.ndim)
+    shifts = shift if isinstance(shift, Sequence) else [shift] * len(axes)
+    for at, count in zip(axes, shifts, strict=True):
+        size = value.shape[at]
+        sources = b.add(b.iota(size), -to_dim(count) % dims.maximum(size, 1) - size)
+        value = b.gather(value, sources, at)
+    return Tensor(value)
+
+
+def repeat(x: Any, repeats: int | Size, /, *, axis: int | None = None) -> Tensor:
+    b, (value, at) = builder(), _flat_unless(axis, value_of(x))
+    before, size, after = value.shape[:at], value.shape[at], value.shape[at + 1 :]
+    count = to_dim(repeats)
+    b.require_at_least(count, 0, "the number of repeats is negative")
+    wide = b.broadcast(b.unsqueeze(value, [at + 1]), [*before, size, count, *after])
+    return Tensor(b.reshape(wide, [*before, size * count, *after]))
+
+
+def tile(x: Any, repetitions: Sequence[int | Size], /) -> Tensor:
+    result = expand_dims(x, range(max(len(repetitions) - value_of(x).rank, 0)))
+    for at, count in enumerate(repetitions, result.ndim - len(repetitions)):
+        shape = list(result.shape)
+        shape[at] = shape[at] * count
+        result = reshape(repeat(expand_dims(result, at), count, axis=at), shape)
+    return result
+
+
+def pad(x: Any, pad_width: Sequence[Sequence[Any]], *, constant_values: Any = 0) -> Tensor:
+    """Not in the standard. `pad_width` holds a low and a high count for each axis."""
+    value = value_of(x)
+    pads = [(to_dim(low), to_dim(high)) for low, high in pad_width]
+    return Tensor(builder().pad(value, pads, value_of(constant_values, value.dtype)))
+
+
+def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
+    value, at = _flat_unless(axis, value_of(x))
+    return Tensor(builder().gather(value, value_of(indices), at))
+
+
+def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
+    b, value, places = builder(), value_of(x), value_of(indices)
+    if value.rank != places.rank:
+        raise ShapeError(f"the indices {places.type} must have the rank of {value.type}")
+    at = to_axis(axis, value.rank)
+    shape = b.broadcast_shape(*((*v.shape[:at], 1, *v.shape[at + 1 :]) for v in (value, places)))
+    value, places = (
+        b.broadcast(v, (*shape[:at], v.shape[at], *shape[at + 1 :])) for v in (value, places)
+    )
+    return Tensor(b.gather_elements(value, places, at))

@@ -1,0 +1,1 @@
+"""Ways to run a module, and the `Program` that users call them through."""

@@ -1,0 +1,1 @@
+"""The compile cache: `store` keeps entries on disk, and `keys` names them by content."""

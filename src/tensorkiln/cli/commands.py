@@ -1,0 +1,244 @@
+"""Each command parses, calls and prints."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+import tensorkiln
+from tensorkiln import pipeline
+from tensorkiln.backends.cpu.system import physical_cores
+from tensorkiln.cache.store import Store
+from tensorkiln.cli import display, options as o
+from tensorkiln.errors import KilnError
+from tensorkiln.ir import Array
+from tensorkiln.ir.types import F64, format_shape
+from tensorkiln.tools import files
+from tensorkiln.tools.compare import TOLERANCE
+from tensorkiln.tools.plugins import load_plugin
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_VALUES_SHOWN = 16
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"tensorkiln {tensorkiln.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def kiln(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Compile trained neural networks to native code, run them, time them and convert them."""
+
+
+def _load_plugins(paths: Sequence[Path] | None) -> None:
+    for path in paths or ():
+        load_plugin(path.expanduser())
+
+
+@app.command()
+def run(
+    model: o.Model,
+    inputs: o.Inputs = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="An .npz or .npy to write."),
+    ] = None,
+    shape: o.ShapeTexts = None,
+    threads: o.Threads = None,
+    backend: o.Backend = o.BackendName.cpu,
+    precision: o.Precision = o.PrecisionName.float32,
+    plugin: o.Plugins = None,
+    white: o.White = 1.0,
+    mean: o.Mean = "0",
+    std: o.Std = "1",
+    bgr: o.Bgr = False,
+    json: o.Json = False,
+) -> None:
+    """Compile a model and run it once."""
+    shapes, recipe = o.parse_shapes(shape), o.parse_recipe(white, mean, std, bgr)
+    if output:
+        files.check_target(output := output.expanduser(), [".npz", ".npy"])
+    _load_plugins(plugin)
+    with display.showing_progress():
+        program = pipeline.compile(
+            model, backend=backend.value, threads=threads, precision=precision.value, shapes=shapes
+        )
+        if program.inputs and not inputs:
+            wanted = ", ".join(map(str, program.inputs))
+            raise KilnError(f"give the inputs with --input FILE.npz or --input NAME=FILE: {wanted}")
+        arrays, notes = files.read_inputs(inputs or (), program.inputs, recipe)
+        results = program.run(arrays)
+    if output:
+        files.write_outputs(output, results)
+    for note in notes:
+        display.note(note)
+    summaries = [_summary(name, array) for name, array in files.flattened(results).items()]
+    if json:
+        file = output and str(output)
+        display.print_json({"outputs": summaries, "host_ops": program.host_ops, "file": file})
+    else:
+        display.print_table([_summary_row(summary) for summary in summaries], "<<<")
+
+
+def _summary(name: str, array: Array) -> dict[str, Any]:
+    summary: dict[str, Any] = {"name": name, "dtype": array.dtype.name, "shape": array.shape}
+    values = array if array.dtype.kind in "iub" else array.astype(F64)
+    if array.size:
+        with np.errstate(all="ignore"):
+            summary["min"], summary["max"] = values.min().item(), values.max().item()
+            summary["mean"] = values.mean().item()
+        summary["argmax"] = [int(at) for at in np.unravel_index(values.argmax(), array.shape)]
+    if array.size <= _VALUES_SHOWN:
+        summary["values"] = values.tolist()
+    return summary
+
+
+def _summary_row(summary: dict[str, Any]) -> list[str]:
+    if "values" in summary:
+        flat = np.ravel(summary["values"]).tolist()
+        contents = " ".join(
+            f"{item:.6g}" if isinstance(item, float) else str(item) for item in flat
+        )
+    else:
+        contents = "min {min:.6g}, mean {mean:.6g}, max {max:.6g} at {argmax}".format(**summary)
+    return [summary["name"], summary["dtype"] + format_shape(summary["shape"]), contents]
+
+
+@app.command()
+def bench(
+    model: o.Model,
+    inputs: o.Inputs = None,
+    shape: o.ShapeTexts = None,
+    threads: o.Threads = None,
+    precision: o.Precision = o.PrecisionName.float32,
+    seconds: Annotated[
+        float, typer.Option(min=0, callback=o.finite, help="How long to time each engine.")
+    ] = 2.0,
+    profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
+    against: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PEER", help="onnxruntime, openvino, or all that are installed."),
+    ] = None,
+    plugin: o.Plugins = None,
+    white: o.White = 1.0,
+    mean: o.Mean = "0",
+    std: o.Std = "1",
+    bgr: o.Bgr = False,
+    json: o.Json = False,
+) -> None:
+    """Time a model. Inputs that are not given are made up."""
+    from tensorkiln.cli.bench_report import print_report
+    from tensorkiln.formats.sources import local_path
+    from tensorkiln.tools import bench as tool
+    from tensorkiln.tools.engines import PEERS, Setup
+
+    shapes, recipe = o.parse_shapes(shape), o.parse_recipe(white, mean, std, bgr)
+    names = [name.strip().lower() for text in against or () for name in text.split(",")]
+    if unknown := set(names) - {*PEERS, "all"}:
+        message = f"{min(unknown)!r} is not one of {', '.join(PEERS)}, all"
+        raise typer.BadParameter(message, param_hint="--against")
+    peers = tool.installed_peers(names)
+    _load_plugins(plugin)
+    plugins = tuple(path.expanduser() for path in plugin or ())
+    threads = threads or physical_cores()
+    setup = Setup(local_path(model), threads, shapes, precision.value, plugins)
+    with display.showing_progress():
+        report = tool.bench(setup, inputs or (), recipe, seconds, peers, by_kernel=profile)
+    report = {"model": model, **report}
+    display.print_json(report) if json else print_report(report)
+
+
+@app.command()
+def convert(
+    model: o.Model,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The .onnx to write.")
+    ],
+    opset: Annotated[int | None, typer.Option(help="The ONNX opset to write.")] = None,
+    shape: o.ShapeTexts = None,
+    inputs: o.Inputs = None,
+    check: Annotated[bool, typer.Option(help="Compare the result with the source.")] = True,
+    tolerance: Annotated[
+        float,
+        typer.Option(min=0, callback=o.finite, help="As a share of an output's largest magnitude."),
+    ] = TOLERANCE,
+    plugin: o.Plugins = None,
+    white: o.White = 1.0,
+    mean: o.Mean = "0",
+    std: o.Std = "1",
+    bgr: o.Bgr = False,
+    json: o.Json = False,
+) -> None:
+    """Optimize a model and write it. The file is kept only if it agrees with its source."""
+    from tensorkiln.tools import convert as tool
+
+    shapes, recipe = o.parse_shapes(shape), o.parse_recipe(white, mean, std, bgr)
+    files.check_target(output := output.expanduser(), [".onnx"])
+    _load_plugins(plugin)
+    with display.showing_progress():
+        graph = pipeline.load(model, shapes=shapes)
+        arrays, notes = files.read_inputs(inputs or (), graph.inputs, recipe)
+        limit = tolerance if check else None
+        error = tool.convert(graph, output, opset=opset, inputs=arrays, tolerance=limit)
+    for note in notes:
+        display.note(note)
+    size = os.path.getsize(output)
+    if json:
+        display.print_json({"file": str(output), "bytes": size, "checked": check, "error": error})
+        return
+    verdict = "It was not checked"
+    if check:
+        verdict = "It draws random numbers, so only its outputs' types were checked"
+    if error is not None:
+        verdict = f"It agrees with the source: the largest error is {error:.2g}"
+    print(f"Wrote {output} ({display.byte_size(size)}). {verdict}.")
+
+
+class CacheAction(enum.StrEnum):
+    show = "show"
+    clear = "clear"
+
+
+@app.command()
+def cache(
+    action: Annotated[CacheAction, typer.Argument(help="What to do.")] = CacheAction.show,
+    clear: Annotated[bool, typer.Option("--clear", help="The same as the action clear.")] = False,
+    json: o.Json = False,
+) -> None:
+    """Show or clear the compile cache. KILN_CACHE_DIR and KILN_CACHE_SIZE configure it."""
+    store, clear = Store.from_environment(), clear or action is CacheAction.clear
+    freed = sum(file.size for file in store.clear()) if clear else 0
+    kept = store.files()
+    if clear and kept and not freed:
+        raise KilnError(f"cannot clear {store.folder}: its entries are in use or write-protected")
+    size = sum(file.size for file in kept)
+    if json:
+        report = {"folder": str(store.folder), "entries": len(kept), "bytes": size}
+        display.print_json(report | {"limit_bytes": store.limit, "freed_bytes": freed})
+        return
+    limit = display.byte_size(store.limit) if store.limit else "0 (the cache is off)"
+    rows = [["folder", str(store.folder)], ["entries", str(len(kept))]]
+    rows += [["size", display.byte_size(size)], ["limit", limit]]
+    display.print_table(rows + [["freed", display.byte_size(freed)]] * clear, "<<")

@@ -1,0 +1,89 @@
+"""The measurements of `kiln bench`."""
+
+from __future__ import annotations
+
+import importlib.util
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from tensorkiln import pipeline, progress
+from tensorkiln.backends.cpu.peak import measure_peak
+from tensorkiln.backends.cpu.system import physical_cores, processor_name
+from tensorkiln.errors import InputError, KilnError, RunError
+from tensorkiln.tools import timing
+from tensorkiln.tools.compare import compare
+from tensorkiln.tools.contest import Entrant, race
+from tensorkiln.tools.engines import PEERS, Setup
+from tensorkiln.tools.files import read_inputs
+from tensorkiln.tools.images import ImageRecipe
+from tensorkiln.tools.samples import sample_inputs
+
+
+def installed_peers(names: Sequence[str]) -> list[str]:
+    """The name "all" stands for every peer that is installed."""
+    installed = [peer for peer in PEERS if importlib.util.find_spec(peer)] if names else []
+    missing = [name for name in names if name not in (*installed, "all")]
+    if missing or (names and not installed):
+        name = (missing or PEERS)[0]
+        raise KilnError(f"--against needs {name}, which is not installed: pip install {name}")
+    return [peer for peer in installed if peer in names or "all" in names]
+
+
+def bench(
+    setup: Setup,
+    requests: Sequence[str],
+    recipe: ImageRecipe,
+    seconds: float,
+    peers: Sequence[str],
+    *,
+    by_kernel: bool,
+) -> dict[str, Any]:
+    start = time.perf_counter()
+    program = pipeline.compile(
+        setup.model, threads=setup.threads, precision=setup.precision, shapes=setup.shapes
+    )
+    compile_seconds = time.perf_counter() - start
+    given, _ = read_inputs(requests, program.inputs, recipe)
+    made_up = sample_inputs([spec for spec in program.inputs if spec.name not in given])
+    try:
+        _, arrays = program._prepare(tuple((given | made_up)[s.name] for s in program.inputs))
+        inputs = dict(zip((spec.name for spec in program.inputs), arrays, strict=True))
+        program.run(inputs)
+    except (InputError, RunError) as error:
+        hint = ". Some inputs were made up: give them with --input, or their sizes with --shape"
+        raise type(error)(f"{error}{hint if made_up else ''}") from None
+
+    entrants = {}
+    if peers:
+        entrants = race(["tensorkiln", *peers], setup, inputs, seconds=seconds)
+        if (ours := entrants.pop("tensorkiln")).failure:
+            raise KilnError(ours.failure)
+    else:
+        progress.report("Timing")
+        ours = Entrant(seconds=timing.time_calls(lambda: program.run(inputs), seconds))
+    rate = timing.count_flops(program, inputs) / statistics.median(ours.seconds)
+    peak = measure_peak() * min(setup.threads, physical_cores())
+    report = {
+        "inputs": {name: array.shape for name, array in inputs.items()},
+        "processor": processor_name(),
+        "threads": setup.threads,
+        "precision": setup.precision,
+        "compile_seconds": compile_seconds,
+        "host_ops": program.host_ops,
+        **timing.latency(ours.seconds),
+        "gflops": rate / 1e9,
+        "peak_gflops": peak / 1e9,
+        "share_of_peak": rate / peak,
+        "peers": {name: _peer_report(peer, ours) for name, peer in entrants.items()},
+    }
+    return report | ({"kernels": timing.profile(program, inputs, seconds)} if by_kernel else {})
+
+
+def _peer_report(peer: Entrant, ours: Entrant) -> dict[str, Any]:
+    if peer.failure:
+        return {"failure": peer.failure}
+    error, problem = compare(ours.outputs, peer.outputs)
+    ratio = statistics.median(peer.seconds) / statistics.median(ours.seconds)
+    return {**timing.latency(peer.seconds), "ratio": ratio, "error": error, "disagreement": problem}

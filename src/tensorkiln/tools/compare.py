@@ -1,0 +1,56 @@
+"""Whether two sets of outputs agree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln.backends.arguments import quoted
+from tensorkiln.ir import Array
+from tensorkiln.ir.types import BF16, F16, F64, FLOATS, format_shape
+from tensorkiln.tools.files import flattened
+
+TOLERANCE = 2e-3
+_LEAST_TOLERANCE = {F16: 1e-2, BF16: 5e-2}
+
+
+class Comparison(NamedTuple):
+    """`error` is the largest over all outputs. `problem` tells of the first that disagrees."""
+
+    error: float
+    problem: str | None = None
+
+
+def relative_error(actual: Array, expected: Array) -> float:
+    """The largest difference as a share of the largest magnitude. Integers must be equal."""
+    if expected.dtype not in FLOATS:
+        return 0.0 if np.array_equal(actual, expected) else math.inf
+    actual, expected = actual.astype(F64), expected.astype(F64)
+    finite = np.isfinite(expected)
+    if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    difference = float(np.abs(actual[finite] - expected[finite]).max(initial=0))
+    scale = float(np.abs(expected[finite]).max(initial=0))
+    return math.inf if math.isnan(difference) else difference / (scale or 1)
+
+
+def compare(
+    actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float = TOLERANCE
+) -> Comparison:
+    actual, expected = flattened(actual), flattened(expected)
+    if list(actual) != list(expected):
+        return Comparison(math.inf, f"the outputs are {quoted(actual)}, not {quoted(expected)}")
+    largest, problem = 0.0, None
+    for name, wanted in expected.items():
+        given, due = (f"{a.dtype.name}{format_shape(a.shape)}" for a in (actual[name], wanted))
+        if given != due:
+            return Comparison(math.inf, f"the output {name!r} is {given}, not {due}")
+        error = relative_error(actual[name], wanted)
+        largest = max(largest, error)
+        if not problem and error > max(tolerance, _LEAST_TOLERANCE.get(wanted.dtype, 0)):
+            amount = f" by {error:.2g} of its largest magnitude" if error < math.inf else ""
+            problem = f"the output {name!r} differs{amount}"
+    return Comparison(largest, problem)

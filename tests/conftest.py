@@ -1,0 +1,18 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["KILN_VERIFY_IR"] = "1"
+os.environ["KILN_CACHE_SIZE"] = "0"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of published models and data, which are not part of the repository."""
+    folder = os.environ.get("KILN_TEST_DATA")
+    if not folder:
+        pytest.skip("KILN_TEST_DATA is not set")
+    return Path(folder).resolve()
