@@ -1,0 +1,1 @@
+"""Writing LLVM IR: a typed builder, arithmetic, and the support code of every program."""

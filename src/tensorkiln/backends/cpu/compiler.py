@@ -1,0 +1,84 @@
+"""From a lowered region to an artifact."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorkiln.backends.cpu import jit
+from tensorkiln.backends.cpu.abi import Frame
+from tensorkiln.backends.cpu.artifact import Artifact
+from tensorkiln.backends.cpu.codegen import python_entry, threads
+from tensorkiln.backends.cpu.codegen.function import Unit
+from tensorkiln.backends.cpu.entry import Runner, Slots, define_plan
+from tensorkiln.backends.cpu.kernels.kernel import Context, Typical
+from tensorkiln.backends.cpu.options import Options
+from tensorkiln.backends.cpu.plan.memory import plan_workspace
+from tensorkiln.backends.cpu.plan.schedule import Scheduler
+from tensorkiln.backends.cpu.plan.storage import View
+from tensorkiln.ir import Dim, Region, Symbol, dims
+from tensorkiln.ir.traverse import free_symbols, symbols_in
+
+Progress = Callable[[int, int], None]
+
+
+def compile_region(region: Region, options: Options, progress: Progress | None = None) -> Artifact:
+    """The region is closed and wholly native. Testing its own checks is left to the caller."""
+    tensors = [*region.params, *region.results]
+    symbols = sorted(
+        set(symbols_in(tuple(value.type for value in tensors))).union(
+            *map(free_symbols, region.ops)
+        )
+    )
+    context = Context(options, Unit(options.target), Typical(region))
+    views = [View.temporary(value.dtype, value.shape) for value in tensors]
+    callers = [view.buffer for view in views]
+
+    # Scheduling, LLVM and packing weights each take about a third of the time.
+    report = progress or (lambda done, total: None)
+    third = max(len(region.ops), 1)
+    steps = Scheduler(context, region).schedule(views, lambda done: report(done, 3 * third))
+
+    slots = Slots([*symbols, *callers])
+    runner = Runner(context, slots)
+    run = runner.define(steps)
+    order = plan_workspace(steps, set(callers), context.typical)
+    define_plan(context.unit, slots, order)
+    python_entry.define_call(context.unit, run, Frame.SLOTS + len(symbols), len(callers))
+    python_entry.define_poll(context.unit)
+    if runner.uses_threads:
+        threads.define_worker(context.unit)
+    code = jit.assemble(context.unit.text(), options.target)
+    report(2 * third, 3 * third)
+    weights = context.weights.assemble()
+    report(3 * third, 3 * third)
+
+    most_bytes = dims.total(buffer.bytes for buffer in order)
+    manifest = {
+        "symbols": [symbol.name for symbol in symbols],
+        "exports": ["plan", "call", "poll", *["worker"] * runner.uses_threads],
+        "threads": options.threads if runner.uses_threads else 1,
+        "frame_words": slots.end,
+        "most_bytes": _formula(most_bytes, symbols),
+        "faults": [list(fault) for fault in context.faults],
+        "sites": [
+            [site.function[1:], site.kind, site.origin, _formula(site.flops, symbols)]
+            for site in runner.sites
+        ],
+    }
+    return Artifact(code, weights, manifest)
+
+
+def _formula(dim: Dim | dims.Atom, symbols: Sequence[Symbol]) -> Any:
+    """A dimension as JSON, which a cached program can evaluate with none of the IR."""
+    if isinstance(dim, Symbol):
+        return ["size", symbols.index(dim)]
+    if isinstance(dim, dims.Compound):
+        return [dim.kind, _formula(dim.left, symbols), _formula(dim.right, symbols)]
+    if not isinstance(dim, dims.Expr):
+        return dim
+    products = (
+        ["product", count, *(_formula(atom, symbols) for atom in factors)]
+        for factors, count in dim.terms.items()
+    )
+    return ["sum", *products]

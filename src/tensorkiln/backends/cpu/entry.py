@@ -1,0 +1,198 @@
+"""The two functions of a whole program: `plan` lays out its memory, and `run` runs its steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.backends.cpu.abi import CANCELLED, Frame
+from tensorkiln.backends.cpu.artifact import ALIGNMENT
+from tensorkiln.backends.cpu.codegen import indices, threads
+from tensorkiln.backends.cpu.codegen.code import Code
+from tensorkiln.backends.cpu.codegen.function import POINTER, Reg, Unit
+from tensorkiln.backends.cpu.kernels.kernel import Context, Launch
+from tensorkiln.backends.cpu.plan.steps import Branch, Repeat, Step, While
+from tensorkiln.backends.cpu.plan.storage import Buffer, View, Weight
+from tensorkiln.ir import Check, Dim, Symbol
+from tensorkiln.ir.types import BOOL, I32, I64
+
+_ROUNDS_BETWEEN_POLLS = 4096
+# LLVM's time grows faster than the length of a basic block.
+_LAUNCHES_PER_BLOCK = 32
+
+
+class Slots:
+    """The word of the frame that holds each size and each address."""
+
+    def __init__(self, given: Sequence[Buffer | Symbol]) -> None:
+        self.words: dict[object, int] = {}
+        for key in given:
+            self.of(key)
+
+    def of(self, key: object) -> int:
+        return self.words.setdefault(key, Frame.SLOTS + len(self.words))
+
+    @property
+    def end(self) -> int:
+        return Frame.SLOTS + len(self.words)
+
+
+class _Entry(Code):
+    def __init__(self, unit: Unit, slots: Slots) -> None:
+        super().__init__(unit, [POINTER], I64)
+        self.frame, self.slots = self.params[0], slots
+        self.counters: dict[Symbol, Reg] = {}
+
+    def resolve(self, symbol: Symbol) -> Reg:
+        if symbol in self.counters:
+            return self.counters[symbol]
+        return self.pure(
+            I64, 1, f"load i64, {self.element(self.frame, I64, self.slots.words[symbol])}"
+        )
+
+    def index(self, dim: Dim) -> Reg:
+        return indices.index(self, dim, self.resolve)
+
+
+class Runner(_Entry):
+    """`run(frame)` gives zero, or the number of a fault."""
+
+    def __init__(self, context: Context, slots: Slots) -> None:
+        super().__init__(context.unit, slots)
+        self.context = context
+        self.sites: list[Launch] = []
+        self._launchers: dict[bool, str] = {}
+
+    @property
+    def uses_threads(self) -> bool:
+        return True in self._launchers
+
+    def define(self, steps: Sequence[Step]) -> str:
+        self.set_word(self.frame, Frame.FAULT, 0)
+        self._steps(steps)
+        self.finish(0)
+        return self.unit.define(self, "run", export=True)
+
+    def _steps(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Launch):
+                self._launch(step)
+            elif isinstance(step, Check):
+                with self.when(self.index(step.left).differs(self.index(step.right))):
+                    number = self.context.fault_number("check", step.message)
+                    self.set_word(self.frame, Frame.FAULT, number)
+                    self.finish(number)
+            elif isinstance(step, Branch):
+                taken = self._test(step.condition)
+                for condition, branch in ((taken, step.then), (~taken, step.otherwise)):
+                    with self.when(condition):
+                        self._steps(branch)
+            elif isinstance(step, While):
+                self._while(step)
+            else:
+                self._repeat(step)
+
+    def _test(self, condition: View) -> Reg:
+        pointer = self.pointer_word(self.frame, self.slots.of(condition.buffer))
+        return self.load(pointer, BOOL, 1, self.index(condition.offset))
+
+    def _while(self, step: While) -> None:
+        with self.when(self._test(step.condition)):
+            state = [self.constant(True, BOOL), self.reg(0)]
+            with self.repeat(state):
+                self._steps(step.body)
+                self._poll(state[1])
+                state[:] = [self._test(step.condition), state[1] + 1]
+
+    def _repeat(self, step: Repeat) -> None:
+        with self.loop(0, self.index(step.length)) as counter:
+            self.counters[step.counter] = counter
+            self.set_word(self.frame, self.slots.of(step.counter), counter)
+            self._steps(step.body)
+            self._poll(counter)
+
+    def _poll(self, rounds: Reg) -> None:
+        due = ((rounds + 1) & (_ROUNDS_BETWEEN_POLLS - 1)).equals(0)
+        with self.when(due & self.word(self.frame, Frame.POLL).differs(0)):
+            poll = self.pointer_word(self.frame, Frame.POLL)
+            with self.when(self.call_for(I32, poll, self.frame).differs(0)):
+                self.finish(CANCELLED)
+
+    def _launch(self, step: Launch) -> None:
+        parallel = step.threads != 1
+        if parallel not in self._launchers:
+            self._launchers[parallel] = _define_launcher(self.unit, parallel)
+        arguments = self.unit.table([self.slots.of(key) for key in step.arguments], I32)
+        names = (self._launchers[parallel], step.function, arguments)
+        launcher, kernel, table = map(self.symbol, names)
+        counts = (self.index(step.tasks), self.index(step.threads), len(self.sites))
+        self.call(launcher, self.frame, kernel, table, *counts)
+        self.sites.append(step)
+        if step.may_fault or len(self.sites) % _LAUNCHES_PER_BLOCK == 0:
+            fault = self.word(self.frame, Frame.FAULT)
+            with self.when(fault.differs(0)):
+                self.finish(fault)
+
+
+def _define_launcher(unit: Unit, parallel: bool) -> str:
+    k = Code(unit, [POINTER, POINTER, POINTER, I64, I64, I64])
+    frame, kernel, arguments, tasks, wanted, site = k.params
+    with k.when(tasks <= 0):
+        k.finish()
+
+    def add_clock(sign: int) -> None:
+        with k.when(k.word(frame, Frame.TIMES).differs(0)):
+            times = k.pointer_word(frame, Frame.TIMES)
+            now = k.call_for(I64, k.pointer_word(frame, Frame.CLOCK))
+            k.set_word(times, site, k.word(times, site) + now * sign)
+
+    add_clock(-1)
+    if parallel:
+        with k.when(wanted > 1):
+            k.call(k.symbol(threads.define_parallel(unit)), frame, kernel, arguments, tasks, wanted)
+    with k.when(wanted <= 1 if parallel else True):
+        k.call(kernel, frame, arguments, 0, tasks, 0)
+    add_clock(1)
+    return unit.define(k, "launch")
+
+
+def define_plan(unit: Unit, slots: Slots, order: Mapping[Buffer, Sequence[Buffer]]) -> None:
+    """`plan(frame)` writes the address of every weight and temporary, and gives the bytes needed.
+
+    It walks tables, so its code does not grow with the model.
+    """
+    k = _Entry(unit, slots)
+    frame = k.frame
+
+    weights = [key for key in slots.words if isinstance(key, Weight)]
+    table = k.symbol(unit.table([n for w in weights for n in (slots.of(w), w.offset)]))
+    with k.loop(0, 2 * len(weights), 2) as i:
+        k.set_word(frame, k.word(table, i), k.word(frame, Frame.WEIGHTS) + k.word(table, i + 1))
+
+    for size in dict.fromkeys(buffer.bytes for buffer in order):
+        rounded = (k.maximum(k.index(size), 0) + (ALIGNMENT - 1)) & -ALIGNMENT
+        k.set_word(frame, slots.of(("size", size)), rounded)
+
+    def described(buffer: Buffer) -> tuple[int, int]:
+        return slots.of(buffer), slots.of(("size", buffer.bytes))
+
+    words = []
+    for buffer, below in order.items():
+        words += [*described(buffer), len(below), *(n for other in below for n in described(other))]
+    table, base = k.symbol(unit.table(words, I32)), k.word(frame, Frame.WORKSPACE)
+
+    def entry(position: Reg) -> Reg:
+        return k.convert("zext", k.load(table, I32, 1, position), I64)
+
+    def end_of(position: Reg) -> Reg:
+        return k.word(frame, entry(position)) + k.word(frame, entry(position + 1))
+
+    state = [k.reg(0), base]
+    with k.loop(0, len(order), carry=state):
+        record, top = state
+        following, start = record + 3 + entry(record + 2) * 2, [base]
+        with k.loop(record + 3, following, 2, start) as other:
+            start[0] = k.maximum(start[0], end_of(other))
+        k.set_word(frame, entry(record), start[0])
+        state[:] = [following, k.maximum(top, end_of(record))]
+    k.finish(state[1] - base)
+    unit.define(k, "plan", export=True)

@@ -1,0 +1,57 @@
+"""LLVM itself: IR text to an object file, and an object file to functions in this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tensorkiln.backends.cpu import system
+from tensorkiln.backends.cpu.target import Target
+
+_library_numbers = itertools.count()
+
+
+@functools.cache
+def machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def assemble(text: str, target: Target) -> bytes:
+    """No IR pass runs: the builder has already folded, shared and hoisted."""
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple = target.triple
+        module.data_layout = str(machine(target).target_data)
+        module.verify()
+        return bytes(machine(target).emit_object(module))
+
+
+@functools.cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    if library := system.c_library():
+        llvm.load_library_permanently(library)
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+class Library:
+    """Object files linked into this process, until this is collected."""
+
+    def __init__(self, objects: Iterable[bytes], exports: Iterable[str]) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for name in exports:
+            builder.export_symbol(name)
+        self._tracker = builder.link(_linker(), f"program{next(_library_numbers)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])

@@ -1,0 +1,133 @@
+"""The loop nest that every fused chain of elementwise ops, views, gathers and reductions gets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorkiln.backends.cpu.codegen.function import Index
+from tensorkiln.backends.cpu.kernels.evaluate import Evaluator, vector_loop
+from tensorkiln.backends.cpu.kernels.kernel import Context, Kernel, Launch, trips
+from tensorkiln.backends.cpu.kernels.vector_axis import can_run_along, has_variables, vector_cost
+from tensorkiln.backends.cpu.plan.formula import (
+    Apply,
+    Assignment,
+    Formula,
+    Load,
+    Loop,
+    Reduce,
+    lane_stride,
+    walk,
+)
+from tensorkiln.ir import Dim, Symbol, dims
+
+_ENOUGH_TASKS = 32
+_CHUNK = 1024
+
+
+class Nest(NamedTuple):
+    loops: list[Loop]
+    fixed: list[Symbol]
+    body: Assignment
+
+
+def loop_kernel(context: Context, nest: Nest) -> Launch:
+    work = _operations(nest.body) * trips(nest.loops)
+    k = Kernel(context, cycles=work // 4)
+    loops, along = _arrange(k, nest)
+    reductions = [part for part in walk(nest.body) if isinstance(part, Reduce)]
+    # Tasks must not cut a row, or each would repeat the row's reductions.
+    divisible = [loop for loop in loops if all(_depends(r, loop, loops) for r in reductions)]
+    shared: list[Loop] = []
+    if k.parallel:
+        for loop in divisible:
+            if loop is not along and k.typical(trips(shared)) < _ENOUGH_TASKS:
+                shared.append(loop)
+    inner = [loop for loop in loops if loop not in shared]
+    chunk = k.target.lanes() * 4 if reductions else _CHUNK
+    chunked = k.parallel and along is not None and inner == [along] and along in divisible
+    chunked = chunked and k.typical(trips(shared)) < _ENOUGH_TASKS
+    chunks = dims.ceil_div(inner[0].stop, chunk) if chunked else 1
+    k.fix(nest.fixed)
+    with k.tasks() as task:
+        task, piece = k.divide(task, k.index(chunks))
+        k.unflatten(shared, task)
+        part = None
+        if chunked:
+            part = (piece * chunk, k.minimum(piece * chunk + chunk, k.index(inner[0].stop)))
+        _emit(Evaluator(k), nest.body, inner, along, part)
+    tasks = trips(shared) * chunks * dims.minimum(trips(nest.loops), 1)
+    return k.launch("reduce" if reductions else "map", tasks, work)
+
+
+def serial_kernel(context: Context, nests: Sequence[Nest], kind: str) -> Launch:
+    """Several small nests as one launch."""
+    k = Kernel(context, cycles=0)
+    for nest in nests:
+        k.fix(nest.fixed)
+        _emit(Evaluator(k), nest.body, *_arrange(k, nest))
+    return k.launch(kind, 1)
+
+
+def _depends(reduction: Reduce, loop: Loop, loops: Sequence[Loop]) -> bool:
+    """Whether the reduction is evaluated inside this loop."""
+    return any(inner.variable in reduction.variables for inner in loops[loops.index(loop) :])
+
+
+def _operations(formula: Formula) -> Dim:
+    """For one element, counting reductions that a whole row shares as one step each."""
+    count: Dim = sum(isinstance(part, Apply) for part in walk(formula)) + 1
+    for part in walk(formula):
+        if isinstance(part, Reduce) and part.variables >= formula.variables:
+            ends = (
+                loop.variable.limit if has_variables(loop) else loop.stop for loop in part.loops
+            )
+            count += dims.product(1 if end is None else end for end in ends)
+    return count
+
+
+def _arrange(k: Kernel, nest: Nest) -> tuple[list[Loop], Loop | None]:
+    """The order of the loops, and the one that vectors run along, which is the innermost."""
+    reductions = [part for part in walk(nest.body) if isinstance(part, Reduce)]
+    by_rows = any(not _depends(r, loop, nest.loops) for r in reductions for loop in nest.loops[-1:])
+    candidates = nest.loops[-1:] if by_rows else nest.loops[::-1]
+    choices = [*(loop for loop in candidates if can_run_along(nest.body, loop)), None]
+    along = min(choices, key=lambda loop: vector_cost(k, nest.body, loop))
+    return sorted(nest.loops, key=lambda loop: loop is along), along
+
+
+def _emit(
+    evaluator: Evaluator,
+    body: Assignment,
+    loops: Sequence[Loop],
+    along: Loop | None,
+    part: tuple[Index, Index] | None = None,
+) -> None:
+    k = evaluator.k
+    if not loops:
+        evaluator.assign(body)
+        return
+    evaluator.hoist(body, loops)
+    loop = loops[0]
+    if loop is not along:
+        with k.over(loop):
+            _emit(evaluator.inner(), body, loops[1:], along)
+        return
+    start, stop = part or (0, k.index(loop.stop))
+    vector_loop(
+        k,
+        start,
+        stop,
+        _width(k, body, loop),
+        lambda first, lanes: evaluator.across(loop.variable, first, lanes).assign(body),
+    )
+
+
+def _width(k: Kernel, body: Assignment, along: Loop) -> int:
+    """More than one vector at a time, where latency or the loop's own steps would show."""
+    moving = [part for part in walk(body) if along.variable in part.variables]
+    lanes = k.target.lanes()
+    if any(isinstance(part, Reduce) for part in moving):
+        return 4 * lanes
+    contiguous = all(lane_stride(p, along.variable) == 1 for p in moving if isinstance(p, Load))
+    return 2 * lanes if contiguous else lanes

@@ -1,0 +1,179 @@
+"""The microkernel: a tile of a matrix product held in registers, and the choice of its shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from tensorkiln.backends.cpu.codegen.code import Code
+from tensorkiln.backends.cpu.codegen.function import Index, Reg
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.ir import DType
+from tensorkiln.ir.types import BF16, F32, U8, U32
+
+# Each row needs an address register, and x86 has few.
+_MOST_ROWS, _MOST_VECTORS = 8, 8
+_LINE_BYTES = 64
+
+
+class Tile(NamedTuple):
+    rows: int
+    vectors: int
+    lanes: int
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+def step_cycles(rows: int, vectors: int) -> float:
+    """One step of depth on a core with two multiply-add units and two load ports.
+
+    The small terms stand for the cache traffic of each operand, and break ties towards large tiles.
+    """
+    return max(rows * vectors / 2, (rows + vectors) / 2, 4.6) + 0.07 * vectors + 0.03 * rows
+
+
+def choose_tile(
+    target: Target,
+    rows: int,
+    columns: int,
+    depth: int,
+    itemsize: int = 4,
+    *,
+    narrow_last_panel: bool = True,
+    uneven_rows: bool = False,
+) -> Tile:
+    """With `uneven_rows`, the caller also has tiles of one row fewer, and so wastes none."""
+    lanes = target.lanes(itemsize)
+    while lanes * itemsize > 16 and columns <= lanes // 2:
+        lanes //= 2
+
+    def cycles(tile: Tile) -> float:
+        whole, rest = divmod(columns, tile.columns)
+        last = -(-rest // lanes) if narrow_last_panel else tile.vectors
+        across = whole * step_cycles(*tile[:2]) + (
+            1.02 * step_cycles(tile.rows, last) if rest else 0
+        )
+        spills_cache = depth * tile.columns * itemsize > target.l2_bytes // 2
+        down: float = -(-rows // tile.rows)
+        if uneven_rows:
+            down = max(rows, down * (tile.rows - 1)) / tile.rows
+        return down * across * (1 + 0.01 * tile.vectors * spills_cache)
+
+    fitting = [
+        Tile(height, vectors, lanes)
+        for height in range(1, _MOST_ROWS + 1)
+        for vectors in range(1, _MOST_VECTORS + 1)
+        if height * vectors + min(height, vectors) + 1 <= target.registers
+    ]
+    return min(fitting, key=cycles)
+
+
+class Depth(NamedTuple):
+    """One loop of the sum: its length, and how far it moves along the rows, in elements."""
+
+    length: Index
+    stride: Index
+
+
+class Prefetch(NamedTuple):
+    """Bytes to ask for while a tile is computed: from `start`, `per_step` for each step of depth."""
+
+    start: Reg
+    per_step: Reg
+
+
+def unrolling(tile: Tile) -> int:
+    return 4 if tile.rows * tile.vectors <= 16 else 2
+
+
+def multiply(
+    k: Code,
+    tile: Tile,
+    dtype: DType,
+    rows: Sequence[Reg],
+    panel: Reg,
+    depth: Sequence[Depth],
+    panel_stride: int,
+    prefetch: Prefetch | None = None,
+) -> list[list[Reg]]:
+    """The sums, by row and vector, of `rows` times a panel that holds one run of columns per step.
+
+    With bfloat16, one step is a pair of neighbours on both sides, and the sums are float32.
+    """
+    item, total = (U32, F32) if dtype == BF16 else (dtype, dtype)
+    accumulate: Callable[[Reg, Reg, Reg], Reg] = k.multiply_add
+    if dtype == BF16:
+        accumulate = lambda a, b, c: _add_pair_products(k, a, b, c)  # noqa: E731
+    sums = [k.constant(0, total, tile.lanes)] * (tile.rows * tile.vectors)
+    unroll = unrolling(tile)
+
+    def one_step(offset: Reg, position: Reg) -> None:
+        def left(row: int) -> Reg:
+            return k.splat(k.load(rows[row], item, 1, offset), tile.lanes)
+
+        def right(vector: int) -> Reg:
+            return k.load(panel, item, tile.lanes, position * panel_stride + vector * tile.lanes)
+
+        # The shorter side stays in registers while the longer one streams past it.
+        if tile.vectors <= tile.rows:
+            held = [right(vector) for vector in range(tile.vectors)]
+            for row in range(tile.rows):
+                x, first = left(row), row * tile.vectors
+                for vector, w in enumerate(held):
+                    sums[first + vector] = accumulate(x, w, sums[first + vector])
+        else:
+            held = [left(row) for row in range(tile.rows)]
+            for vector in range(tile.vectors):
+                w = right(vector)
+                for row, x in enumerate(held):
+                    place = row * tile.vectors + vector
+                    sums[place] = accumulate(x, w, sums[place])
+
+    def nest(loops: Sequence[Depth], offset: Reg, position: Reg) -> None:
+        length, stride = k.reg(loops[0].length), loops[0].stride
+        position = position * length
+        if len(loops) > 1:
+            with k.loop(0, length, carry=sums) as i:
+                nest(loops[1:], offset + i * stride, position + i)
+            return
+        whole = k.quotient(length, unroll) * unroll
+        if whole.number != 0:
+            with k.loop(0, whole, unroll, sums) as i:
+                if prefetch:
+                    k.prefetch(k.element(prefetch.start, U8, (position + i) * prefetch.per_step))
+                for extra in range(unroll):
+                    one_step(offset + (i + extra) * stride, position + i + extra)
+        if whole.number is None or length.number is None:
+            with k.loop(whole, length, carry=sums) as i:
+                one_step(offset + i * stride, position + i)
+        else:
+            for left_over in range(int(whole.number), int(length.number)):
+                one_step(offset + k.reg(left_over) * stride, position + left_over)
+
+    nest(depth or [Depth(1, 0)], k.reg(0), k.reg(0))
+    return [sums[row * tile.vectors : (row + 1) * tile.vectors] for row in range(tile.rows)]
+
+
+def spread_prefetch(
+    k: Code, tile: Tile, start: Reg, itemsize: int, depth: Index, turn: Reg, turns: Index
+) -> Prefetch:
+    """Shares the fetching of one panel among the `turns` row tiles that use the panel before it."""
+    share = k.quotient(k.reg(turns) + (tile.columns * itemsize - 1), turns)
+    per_step = k.minimum(share, _LINE_BYTES // unrolling(tile))
+    return Prefetch(k.element(start, U8, turn * per_step * depth), per_step)
+
+
+def _add_pair_products(k: Code, a: Reg, b: Reg, total: Reg) -> Reg:
+    bits, name = 32 * a.lanes, None
+    if k.target.has("avx512bf16") and bits in (128, 256, 512):
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{bits}"
+    elif k.target.has("bf16") and bits == 128:
+        name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
+    if name is None:
+        for part in (lambda x: x << 16, lambda x: x & 0xFFFF0000):
+            total = k.multiply_add(k.bitcast(part(a), F32), k.bitcast(part(b), F32), total)
+        return total
+    pairs = [k.retyped(x, f"<{2 * x.lanes} x bfloat>") for x in (a, b)]
+    return k.pure(F32, a.lanes, k.external(name, total.type, total, *pairs), total, *pairs)

@@ -1,0 +1,271 @@
+"""Winograd's minimal filtering for 3x3 convolutions: 2.25 or 4 times fewer multiplications.
+
+A task takes a block of tiles through the input transform, one product for each point of the tile,
+and the output transform, so the transformed tensors never leave the cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.backends.cpu.codegen.code import Lanes
+from tensorkiln.backends.cpu.codegen.function import Reg
+from tensorkiln.backends.cpu.kernels.evaluate import Evaluator, vector_loop
+from tensorkiln.backends.cpu.kernels.kernel import Context, Kernel, Launch, trips
+from tensorkiln.backends.cpu.kernels.tiles import Depth, choose_tile, multiply, spread_prefetch
+from tensorkiln.backends.cpu.plan.formula import Assignment, Loop
+from tensorkiln.backends.cpu.plan.storage import View
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.ir import Array, dims
+from tensorkiln.ir.types import F32
+
+# The finite points of each tile size are zero and these, with both signs. Two that are nearly each
+# other's inverse give about a third of the error of the usual one and two.
+_POINTS = {2: (1.0,), 4: (0.625, 1.5)}
+# What a core can stream from memory while it computes.
+_BYTES_PER_CYCLE = 4
+_SKEW = 16
+
+
+def best_tile(
+    target: Target, batch: int, height: int, width: int, depth: int, features: int
+) -> int | None:
+    """The size of tile that is fastest by a model of arithmetic and of weight traffic, if any is."""
+    lanes = target.lanes()
+    vectors_in, vectors_out = -(-depth // lanes), -(-features // lanes)
+
+    def cycles(rows: int, points: int) -> float:
+        return max(
+            rows * points * depth * vectors_out / 2,
+            4 * points * depth * features / _BYTES_PER_CYCLE,
+        )
+
+    costs: dict[int | None, float] = {None: 0.9 * cycles(batch * height * width, 9)}
+    for tile in _POINTS:
+        tiles, points = batch * -(-height // tile) * -(-width // tile), (tile + 2) ** 2
+        costs[tile] = cycles(tiles, points) + 4 * tiles * points * (vectors_in + vectors_out)
+    return min(costs, key=costs.__getitem__)
+
+
+def _filter_transform(tile: int) -> Array:
+    points = [0.0, *(sign * point for point in _POINTS[tile] for sign in (1, -1))]
+    rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
+    matrix = np.array([*rows, [0, 0, 1]])
+    return np.kron(matrix, matrix).astype(F32)
+
+
+def _input_transform(k: Kernel, d: Sequence[Reg]) -> list[Reg]:
+    """Each result applies the polynomial that vanishes at all points but its own."""
+    if len(d) == 4:
+        return [d[2] - d[0], d[2] + d[1], d[2] - d[1], d[3] - d[1]]
+    a, b = _POINTS[4]
+
+    def outer(low: Reg, middle: Reg, high: Reg) -> Reg:
+        return k.multiply_add(low, (a * b) ** 2, k.multiply_add(middle, -(a * a + b * b), high))
+
+    results = [outer(d[0], d[2], d[4])]
+    for point, other in ((a, b), (b, a)):
+        even, odd = (k.multiply_add(d[i], -other * other, d[i + 2]) for i in (2, 1))
+        results += [k.multiply_add(odd, point, even), k.multiply_add(odd, -point, even)]
+    return [*results, outer(d[1], d[3], d[5])]
+
+
+def _output_transform(k: Kernel, m: Sequence[Reg]) -> list[Reg]:
+    if len(m) == 4:
+        return [m[0] + m[1] + m[2], m[1] - m[2] + m[3]]
+    a, b = _POINTS[4]
+    sum_a, sum_b, gap_a, gap_b = m[1] + m[2], m[3] + m[4], m[1] - m[2], m[3] - m[4]
+    return [
+        m[0] + sum_a + sum_b,
+        k.multiply_add(gap_a, a, gap_b * b),
+        k.multiply_add(sum_a, a**2, sum_b * b**2),
+        k.multiply_add(gap_a, a**3, k.multiply_add(gap_b, b**3, m[5])),
+    ]
+
+
+@dataclass
+class Winograd:
+    """`loops` are the result's batch, height, width and features."""
+
+    size: int
+    source: View
+    key: Hashable
+    filters: Array
+    loops: list[Loop]
+    result: Assignment
+
+
+class WinogradWriter:
+    def __init__(self, context: Context, layer: Winograd) -> None:
+        self.layer, self.side = layer, layer.size + 2
+        self.points = self.side**2
+        self.features, self.depth = layer.filters.shape[:2]
+        batch, height, width = (loop.stop for loop in layer.loops[:3])
+        self.grid = (dims.ceil_div(height, layer.size), dims.ceil_div(width, layer.size))
+        self.count = batch * dims.product(self.grid)
+        target, typical = context.options.target, max(context.typical(self.count), 1)
+        work = self.count * self.points * self.depth * self.features
+        self.k = Kernel(context, cycles=work // (2 * target.lanes()))
+        self.tile = choose_tile(
+            target, typical, self.features, self.depth, narrow_last_panel=False, uneven_rows=True
+        )
+        self.panels = -(-self.features // self.tile.columns)
+
+        # Each block reads all the weights, so blocks are small only where the weights stay cached.
+        tile_bytes, weight_bytes = (
+            4 * self.points * self.depth,
+            4 * self.points * self.depth * self.features,
+        )
+        rows = self.tile.rows
+        least = 3 * rows if weight_bytes <= target.l2_bytes else 28
+        self.block = -(-max(target.l2_bytes // 4 // tile_bytes, least) // rows) * rows
+        self.blocks = dims.ceil_div(self.count, self.block)
+        threads = context.options.threads if self.k.parallel else 1
+        blocks = -(-typical // self.block)
+        self.shares = (
+            min(threads // math.gcd(blocks, threads), self.panels) if blocks < 4 * threads else 1
+        )
+        # Planes that lie a multiple of 4 KiB apart would fight over the same cache sets.
+        self.input_plane = self.block * self.depth + _SKEW
+        self.output_plane = self.block * self.tile.columns + _SKEW
+
+    def launch(self) -> Launch:
+        k, layer = self.k, self.layer
+        inputs = k.scratch(F32, self.points * self.input_plane)
+        outputs = k.scratch(F32, self.points * self.output_plane)
+        panel_size = self.points * self.depth * self.tile.columns
+        key = (layer.key, layer.size, self.tile.columns)
+        weights = k.address(k.context.weights.add(key, F32, self.panels * panel_size, self._pack))
+        with k.tasks() as task:
+            share, block = (
+                k.divide(task, k.index(self.blocks)) if self.shares > 1 else (k.reg(0), task)
+            )
+            first, last = (
+                k.quotient(k.index(self.count) * n, k.index(self.blocks))
+                for n in (block, block + 1)
+            )
+            with k.loop(first, last) as tile:
+                self._transform_input(tile, k.element(inputs, F32, (tile - first) * self.depth))
+            with k.loop(
+                *(k.quotient(n * self.panels, self.shares) for n in (share, share + 1))
+            ) as panel:
+                self._multiply(
+                    inputs, k.element(weights, F32, panel * panel_size), outputs, last - first
+                )
+                with k.loop(first, last) as tile:
+                    sums = k.element(outputs, F32, (tile - first) * self.tile.columns)
+                    self._transform_output(tile, panel, sums)
+        flops = 2 * 9 * self.depth * trips(layer.loops)
+        return k.launch(f"winograd{layer.size}", self.blocks * self.shares, flops)
+
+    def _pack(self, out: Array) -> None:
+        columns, transform = self.tile.columns, _filter_transform(self.layer.size)
+        for number, panel in enumerate(out.reshape(self.panels, self.points, self.depth, columns)):
+            part = self.layer.filters[number * columns : (number + 1) * columns]
+            taps = part.transpose(2, 3, 1, 0).reshape(9, -1)
+            panel[..., : len(part)] = (transform @ taps).reshape(self.points, self.depth, -1)
+
+    def _corner(self, tile: Reg) -> tuple[Reg, Reg, Reg]:
+        k = self.k
+        rest, across = k.divide(tile, k.index(self.grid[1]))
+        image, down = k.divide(rest, k.index(self.grid[0]))
+        return image, down * self.layer.size, across * self.layer.size
+
+    def _transform_input(self, tile: Reg, out: Reg) -> None:
+        k, source, side = self.k, self.layer.source, range(self.side)
+        strides = [k.index(step) for step in source.strides[:3]]
+        corner = k.address(source.buffer, source.offset)
+        for position, step in zip(self._corner(tile), strides, strict=True):
+            corner = k.element(corner, F32, position * step)
+
+        def channels(first: Reg, lanes: Lanes) -> None:
+            here = k.element(corner, F32, first)
+            rows = [
+                _input_transform(
+                    k, [k.load(here, F32, lanes, strides[1] * i + strides[2] * j) for j in side]
+                )
+                for i in side
+            ]
+            for j in side:
+                for i, value in enumerate(_input_transform(k, [row[j] for row in rows])):
+                    k.store(value, out, first + (i * self.side + j) * self.input_plane)
+
+        vector_loop(k, 0, self.depth, k.target.lanes(), channels)
+
+    def _multiply(self, inputs: Reg, weights: Reg, outputs: Reg, count: Reg) -> None:
+        """Tiles of two heights cover almost any number of rows exactly."""
+        k, tile = self.k, self.tile
+        turns = k.quotient(count + (tile.rows - 1), tile.rows)
+        tall = k.maximum(count - turns * (tile.rows - 1), 0)
+        with k.loop(0, self.points) as point:
+            panel = k.element(weights, F32, point * (self.depth * tile.columns))
+            following = k.element(panel, F32, self.depth * tile.columns)
+            for height, start, stop in ((tile.rows, k.reg(0), tall), (tile.rows - 1, tall, turns)):
+                if height == 0:
+                    continue
+                with k.loop(start, stop) as turn:
+                    first = turn * height + start
+                    source = k.element(inputs, F32, point * self.input_plane + first * self.depth)
+                    rows = [k.element(source, F32, row * self.depth) for row in range(height)]
+                    ahead = spread_prefetch(k, tile, following, 4, self.depth, turn, turns)
+                    shape, depth = tile._replace(rows=height), [Depth(self.depth, 1)]
+                    sums = multiply(k, shape, F32, rows, panel, depth, tile.columns, ahead)
+                    out = k.element(outputs, F32, point * self.output_plane + first * tile.columns)
+                    for position, total in enumerate(total for row in sums for total in row):
+                        k.store(total, out, position * tile.lanes)
+
+    def _transform_output(self, tile: Reg, panel: Reg, sums: Reg) -> None:
+        k, layer, side = self.k, self.layer, range(self.side)
+        batch, height, width, feature = layer.loops
+        k.variables[batch.variable], top, left = self._corner(tile)
+
+        def inside(loop: Loop, position: Reg, offset: int) -> Reg | bool:
+            k.variables[loop.variable] = position + offset
+            certain = offset == 0 or dims.at_least((loop.stop - 1) % layer.size, offset)
+            return certain or position + offset < k.index(loop.stop)
+
+        def features(first: Reg, lanes: Lanes) -> None:
+            k.variables[feature.variable] = panel * self.tile.columns + first
+            here = k.element(sums, F32, first)
+            columns = [
+                _output_transform(
+                    k,
+                    [
+                        k.load(here, F32, lanes.width, (i * self.side + j) * self.output_plane)
+                        for i in side
+                    ],
+                )
+                for j in side
+            ]
+            shared = Evaluator(k, feature.variable, lanes)
+            shared.hoist(layer.result, [height, width])
+            for i in range(layer.size):
+                with k.when(inside(height, top, i)):
+                    for j, value in enumerate(
+                        _output_transform(k, [column[i] for column in columns])
+                    ):
+                        with k.when(inside(width, left, j)):
+                            Evaluator(k, feature.variable, lanes, shared.known, value).assign(
+                                layer.result
+                            )
+
+        self._over_panel(panel, features)
+
+    def _over_panel(self, panel: Reg, body: Callable[[Reg, Lanes], None]) -> None:
+        k, tile = self.k, self.tile
+        left = self.features - panel * tile.columns
+        rest = self.features % tile.lanes
+        whole = (
+            tile.columns
+            if self.features % tile.columns == 0
+            else k.minimum(left - rest, tile.columns)
+        )
+        with k.loop(0, whole, tile.lanes) as first:
+            body(first, Lanes(tile.lanes))
+        if rest:
+            with k.when(left < tile.columns):
+                body(left - rest, Lanes(rest))

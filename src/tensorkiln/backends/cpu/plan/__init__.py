@@ -1,0 +1,1 @@
+"""From a region to a list of kernel launches: fusion, placement and the memory plan."""

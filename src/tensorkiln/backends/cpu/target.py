@@ -1,0 +1,78 @@
+"""What kernels need to know of a processor."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+from tensorkiln.backends.cpu import system
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """`triple`, `cpu` and `features` go to LLVM; the other fields shape the kernels.
+
+    The two halves are independent: LLVM splits vectors that are too wide, so one machine can run
+    the kernels of every other.
+    """
+
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+    l1_bytes: int = 32 * KIB
+    l2_bytes: int = 512 * KIB
+    bf16_products: bool = False
+
+    def has(self, feature: str) -> bool:
+        return feature in _enabled(self.features)
+
+    @property
+    def architecture(self) -> str:
+        return _architecture(self.triple)
+
+    def lanes(self, itemsize: int = 4) -> int:
+        return self.vector_bytes // itemsize
+
+
+@functools.cache
+def _enabled(features: str) -> frozenset[str]:
+    return frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
+
+
+def _architecture(triple: str) -> str:
+    return triple.partition("-")[0].replace("arm64", "aarch64")
+
+
+# (architecture, feature, vector bytes, registers); the first row that fits is taken.
+_VECTOR_UNITS = [
+    ("x86_64", "avx512vl", 64, 32),
+    ("x86_64", "avx", 32, 16),
+    ("aarch64", None, 16, 32),
+]
+
+
+def describe(triple: str, cpu: str, features: str, **caches: int) -> Target:
+    enabled = _enabled(features)
+    width, registers = next(
+        (
+            (width, registers)
+            for architecture, feature, width, registers in _VECTOR_UNITS
+            if architecture == _architecture(triple) and (feature is None or feature in enabled)
+        ),
+        (16, 16),
+    )
+    bf16 = not enabled.isdisjoint(["avx512bf16", "bf16"])
+    return Target(triple, cpu, features, width, registers, bf16_products=bf16, **caches)
+
+
+@functools.cache
+def host_target() -> Target:
+    import llvmlite.binding as llvm
+
+    features = ",".join(sorted(llvm.get_host_cpu_features().flatten().split(",")))
+    caches = {f"l{level}_bytes": size for level in (1, 2) if (size := system.cache_bytes(level))}
+    return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, **caches)
