@@ -9,7 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from tensorkiln import progress
 from tensorkiln.backends import stored
@@ -167,7 +167,7 @@ def _locate(source: Source) -> Path | onnx.ModelProto:
     if isinstance(source, (str, os.PathLike)):
         return local_path(source)
     if "onnx" in sys.modules and isinstance(source, sys.modules["onnx"].ModelProto):
-        return source
+        return cast("onnx.ModelProto", source)
     raise ModelError(
         f"cannot load a model from {type(source).__name__}: "
         "give a path, hf://owner/repo/file or an onnx.ModelProto"

@@ -137,7 +137,7 @@ def _call_on_host(
     ]
 
     def kernel(*arrays: Array) -> list[Array]:
-        sizes = {
+        sizes: dict[Dim | None, Dim | None] = {
             size: actual
             for shape, array in zip(operand_shapes, arrays, strict=True)
             for size, actual in zip(shape, array.shape, strict=True)

@@ -22,7 +22,8 @@ def _category(dtype: DType) -> int:
 
 
 def to_dtype(dtype: Any) -> DType:
-    if (found := np.dtype(dtype)) not in DTYPES.values():
+    found: DType = np.dtype(dtype)
+    if found not in DTYPES.values():
         raise ShapeError(f"tensors cannot hold {found}")
     return found
 

@@ -88,7 +88,9 @@ def _with_stable_names(region: Region) -> tuple[Region, dict[str, Symbol]]:
     free = free_symbols(Op(cluster, [], {}, [region]))
     free.update(symbols_in(tuple(value.type for value in region.params)))
     fresh = sorted((s for s in free if s.name.startswith("?")), key=lambda s: (len(s.name), s.name))
-    renamed = {s: Symbol(f"?{number}", signed=s.signed) for number, s in enumerate(fresh)}
+    renamed = {
+        s: Symbol(f"?free{at}", signed=s.signed, limit=s.limit) for at, s in enumerate(fresh)
+    }
     if renamed:
         values = {old: new.dim for old, new in renamed.items()}
         region = copy_region(region, {}, functools.cache(lambda dim: dims.substitute(dim, values)))

@@ -63,7 +63,7 @@ class Program:
         self._output_names = tuple(spec.name for spec in outputs)
         types = () if isinstance(variant, Pending) else variant.signature.inputs
         self._lists = {name for name, type in types if isinstance(type, ListType)}
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Any, Plan] = {}
         self._specialisations: dict[Hashable, Variant] = {}
         # The inputs whose values, and not only shapes, choose a plan. It only ever grows, so keys
         # made before and after differ in length.
@@ -137,7 +137,7 @@ class Program:
     def _prepare(self, given: tuple[Any, ...]) -> tuple[Plan, tuple[Any, ...]]:
         """Only arguments that needed no conversion ever match the key of a plan."""
         try:
-            key = [(type(a), a.dtype, a.shape, a.flags.num & _DENSE) for a in given]
+            key: list[Any] = [(type(a), a.dtype, a.shape, a.flags.num & _DENSE) for a in given]
             if self._watched:
                 key += [given[position].tobytes() for position in self._watched]
             return self._plans[tuple(key)], given

@@ -92,7 +92,12 @@ def region_digest(region: Region) -> str:
         if isinstance(item, np.ndarray):
             contents = hashlib.sha256(np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
             return (item.dtype.name, item.shape, contents.hexdigest())
-        plain = (int, float, str, bytes, np.dtype, np.generic, Expr, Symbol, TensorType)
+        if isinstance(item, TensorType):
+            return (item.dtype.name, describe(item.shape))
+        if isinstance(item, (Expr, Symbol)):
+            limits = [(s.name, s.limit) for s in sorted(item.symbols) if s.limit is not None]
+            return (item, limits)
+        plain = (int, float, str, bytes, np.dtype, np.generic)
         assert item is None or isinstance(item, plain), f"{type(item)} is not an attribute"
         return (type(item).__name__, str(item))
 

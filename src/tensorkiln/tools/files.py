@@ -127,7 +127,7 @@ def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
         raise KilnError(f"an .npz file cannot hold the name {quoted(unspellable)}")
     with staged(path) as draft, open(draft, "wb") as file:
         if path.suffix.lower() == ".npy":
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
             return
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in arrays.items():

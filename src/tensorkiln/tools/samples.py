@@ -32,7 +32,7 @@ def sample_inputs(
             for size in declared or ()
         ]
         if dtype in FLOATS:
-            values = random.random(shape, np.float32)
+            values: Array = random.random(shape, np.float32)
         else:
             values = random.integers(0, 2, shape) if varied and shape else np.ones(shape)
         inputs[name] = np.asarray(values).astype(dtype)

@@ -1,0 +1,1 @@
+"""tensorkiln beside ONNX Runtime and OpenVINO. Run `python -m benchmarks --help`."""
