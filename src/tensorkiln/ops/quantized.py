@@ -41,7 +41,9 @@ def quantize(op: Op, b: Builder) -> Value:
     x, scale, zero_point = op.operands
     wide = F64 if x.dtype == F64 or zero_point.dtype.itemsize > 2 else F32
     steps = b.cast(b.apply(ew.round_, b.div(x, scale)), wide)
-    return b.cast(b.add(steps, b.cast(zero_point, wide)), zero_point.dtype)
+    limits = np.iinfo(zero_point.dtype)
+    held = b.clamp(b.add(steps, b.cast(zero_point, wide)), limits.min, limits.max)
+    return b.cast(held, zero_point.dtype)
 
 
 def _dequantize_type(op: Op) -> TensorType:

@@ -91,12 +91,13 @@ def _sources(b: Builder, old: Dim, axis: Axis, scale: Value, coordinates: str) -
         spread = b.div(b.mul(b.mul(index, b.sub(end, start)), old - 1), gaps)
         middle = b.mul(b.mul(b.add(start, end), 0.5), old - 1)
         return b.select(several, b.add(b.mul(start, old - 1), spread), middle)
+    if coordinates == "half_pixel_symmetric":
+        lost = b.sub(1, b.div(axis.size, b.mul(scale, old)))
+        shift, index, scale = (b.cast(x, F64) for x in (b.mul(lost, old), index, scale))
+        return b.cast(b.sub(b.add(b.mul(shift, 0.5), b.div(b.add(index, 0.5), scale)), 0.5), dtype)
     centres = b.div(b.add(index, 0.5), scale)
     if coordinates == "tf_half_pixel_for_nn":
         return centres
-    if coordinates == "half_pixel_symmetric":
-        lost = b.sub(1, b.div(axis.size, b.mul(scale, old)))
-        centres = b.add(b.mul(b.mul(lost, old), 0.5), centres)
     sources = b.sub(centres, 0.5)
     return b.select(several, sources, 0) if coordinates == "pytorch_half_pixel" else sources
 
@@ -195,7 +196,7 @@ def resized(b: Builder, x: Value, axes: Sequence[Axis], method: Method) -> Value
             inside = b.equal(b.clamp(sources, 0, old - 1), sources)
             x = b.select(b.along(inside, at, x.rank), x, method.fill)
     if x.dtype != dtype and dtype not in FLOATS:
-        x = b.apply(ew.round_, x)
+        x = b.clamp(b.apply(ew.round_, x), np.iinfo(dtype).min, np.iinfo(dtype).max)
     return _repeat(b, b.cast(x, dtype), [factor or 1 for factor in factors])
 
 

@@ -28,8 +28,8 @@ def _kernel(node: Node, b: Builder, x: Value, filters: Value) -> tuple[Dim, ...]
 
 def _geometry(node: Node, axes: list[windows.Window]) -> dict[str, Any]:
     _, strides, dilations, pads = zip(*axes, strict=True)
-    groups = node.attr("group", 1)
-    return dict(strides=strides, dilations=dilations, pads=pads, groups=groups, channels_last=False)
+    sliding = {"strides": strides, "dilations": dilations, "pads": pads}
+    return {**sliding, "groups": node.attr("group", 1), "channels_last": False}
 
 
 def conv_attributes(node: Node, b: Builder, x: Value, filters: Value) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from tensorkiln.ops import Builder
 
 
 def on_axis(b: Builder, parameter: Value, x: Value, axis: int) -> Value:
-    """A scale or zero point for all of `x`, for each slice along `axis`, or that stretches to it."""
+    """A scale or zero point for all of `x` or each slice along `axis`, or one that stretches."""
     if parameter.size == 1:
         return b.reshape(parameter, [])
     if parameter.rank == 1:

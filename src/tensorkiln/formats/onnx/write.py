@@ -1,0 +1,121 @@
+"""Writing a module as an ONNX model."""
+
+from __future__ import annotations
+
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import defs, helper
+
+from tensorkiln import ops
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.onnx.writing import (  # noqa: F401  (each enters its rules)
+    attention,
+    control,
+    elementwise,
+    layers,
+    movement,
+    norms,
+    quantized,
+    reductions,
+    windows,
+)
+from tensorkiln.formats.onnx.writing.graph import Graph, Serializer, Sizes, Tensor, value_info
+from tensorkiln.formats.onnx.writing.storage import store
+from tensorkiln.formats.onnx.writing.writer import RULES, NeedsOpset, Writer
+from tensorkiln.ir import Module, Op, TensorType, Value, dims
+from tensorkiln.ir.traverse import copy_region
+from tensorkiln.passes.decompose import decompose
+
+OLDEST_OPSET = 11
+# The first with an op for every composite of a transformer.
+DEFAULT_OPSET = 23
+
+
+def write(module: Module, path: Path, *, opset: int | None = None) -> None:
+    """Without `opset`, the default is raised as far as the model's ops need."""
+    newest = defs.onnx_opset_version()
+    if opset is not None and (type(opset) is not int or not OLDEST_OPSET <= opset <= newest):
+        raise UnsupportedError(
+            f"cannot write {path} at opset {opset!r}: choose one from {OLDEST_OPSET} to {newest}"
+        )
+    # ONNX Runtime 1.32 has no kernel for the newest version of RoiAlign.
+    has_boxes = any(op.kind is ops.roi_align for op in module.body.walk())
+    chosen = opset or (21 if has_boxes else DEFAULT_OPSET)
+    while True:
+        try:
+            graph = _graph(module, chosen)
+            break
+        except UnsupportedError as error:
+            if opset or not isinstance(error, NeedsOpset):
+                raise UnsupportedError(f"cannot write {path} at opset {chosen}: {error}") from None
+            chosen = error.opset
+    ends = zip(graph.inputs + graph.outputs, module.input_names + module.output_names, strict=True)
+    serializer = Serializer({tensor: name for (tensor, _), name in ends})
+    source = module.metadata.get("onnx", {})
+    model = _described(source, graph, chosen)
+    serializer.fill(model.graph, graph)
+    _declare_signature(model.graph, module, source.get("output_shapes", {}))
+    store(model, serializer.initializers(), path)
+
+
+def _graph(module: Module, opset: int) -> Graph:
+    def has_form(op: Op) -> bool:
+        return any(rule.when(op, opset) for rule in RULES.get(op.kind, ()))
+
+    body = copy_region(module.body, {})
+    decompose(body, has_form)
+    w = Writer(body, opset)
+    w.graph.inputs = [(Tensor(value.dtype), value.type) for value in body.params]
+    inputs = dict(zip(module.input_names, w.graph.inputs, strict=True))
+    w.define(body.params, [tensor for tensor, _ in w.graph.inputs], None)
+    w.write_ops(body)
+    named = list(zip(module.output_names, body.results, strict=True))
+    control.add_outputs(w, [(w.tensor(x), x.type) for name, x in named if name not in inputs])
+    made = iter(w.graph.outputs)
+    w.graph.outputs = [inputs.get(name) or next(made) for name, _ in named]
+    w.graph.prune(set())
+    return w.graph
+
+
+def _described(source: dict[str, Any], graph: Graph, opset: int) -> onnx.ModelProto:
+    standard = helper.make_opsetid("", opset)
+    model = onnx.ModelProto(opset_import=[standard])
+    model.ir_version = helper.find_min_ir_version_for([standard])
+    for domain in sorted({node.domain for node in graph.walk()} - {""}):
+        model.opset_import.add(domain=domain, version=source.get("opsets", {}).get(domain, 1))
+    model.producer_name, model.producer_version = "tensorkiln", metadata.version("tensorkiln")
+    for field in ("domain", "model_version", "doc_string"):
+        if source.get(field):
+            setattr(model, field, source[field])
+    model.graph.name = source.get("graph_name") or "main"
+    model.graph.doc_string = source.get("graph_doc_string", "")
+    helper.set_model_props(model, source.get("props", {}))
+    return model
+
+
+def _declare_signature(graph: onnx.GraphProto, module: Module, declared: dict[str, Any]) -> None:
+    """A size keeps the name that it has among the inputs, or else the one that the source gave."""
+    tensors = [value for value in module.body.params if isinstance(value.type, TensorType)]
+    known = {
+        size: symbol.name for x in tensors for size in x.shape if (symbol := dims.as_symbol(size))
+    }
+    # Runtimes take equal names for equal sizes, so a name that the source reused must not be.
+    meanings = {name: size for size, name in known.items()}
+
+    def shape(name: str, value: Value) -> Sizes:
+        given = declared.get(name) or ()
+        sizes: list[int | str | None] = []
+        for axis, size in enumerate(value.shape):
+            label = known.get(size) or (given[axis] if len(given) == value.rank else None)
+            usable = isinstance(label, str) and not isinstance(size, int)
+            named = label if usable and meanings.setdefault(str(label), size) == size else None
+            sizes.append(size if isinstance(size, int) else named)
+        return sizes
+
+    values = module.body.params + module.body.results
+    for info, value in zip([*graph.input, *graph.output], values, strict=True):
+        if isinstance(value.type, TensorType):
+            info.CopyFrom(value_info(info.name, value.type, shape(info.name, value)))

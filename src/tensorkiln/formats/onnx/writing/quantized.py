@@ -1,0 +1,153 @@
+"""Quantized tensors and products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.formats.onnx.writing.graph import Tensor
+from tensorkiln.formats.onnx.writing.movement import reshaped
+from tensorkiln.formats.onnx.writing.windows import as_vector, conv_input, own_layout
+from tensorkiln.formats.onnx.writing.writer import Writer, writes
+from tensorkiln.ir import Op, Shape, Value, dims
+from tensorkiln.ir.types import F16, F32, I8, I16, I32, U8, U16
+from tensorkiln.passes.matching import either_order, scalar, uniform
+
+
+def _grid_shape(op: Op) -> Shape:
+    x, *parameters = op.operands
+    return tuple(
+        size if any(value.rank and value.shape[axis] != 1 for value in parameters) else 1
+        for axis, size in enumerate(x.shape)
+    )
+
+
+def _granularity(op: Op) -> tuple[int, int | None, int | None] | None:
+    """The first opset that has it, the axis and the size of a block."""
+    shape, grid = op.result.shape, _grid_shape(op)
+    varying = [axis for axis, size in enumerate(grid) if size != 1]
+    if len(varying) < 2:
+        return (13, varying[0], None) if varying else (10, None, None)
+    shared = [axis for axis, size in enumerate(grid) if size != shape[axis]]
+    block = shape[shared[0]] if shared else 1
+    return (21, [*shared, 0][0], block) if len(shared) < 2 and isinstance(block, int) else None
+
+
+def _has_linear(op: Op, opset: int) -> bool:
+    _, scale, zero = op.operands
+    since = {I8: 10, U8: 10, I16: 21, U16: 21}
+    if op.kind is ops.dequantize and uniform(zero) == 0:
+        since[I32] = 10
+    needs = [
+        since.get(zero.dtype),
+        {F32: 10, F16: 19}.get(scale.dtype),
+        (_granularity(op) or [0])[0],
+    ]
+    return all(needed and opset >= needed for needed in needs)
+
+
+def _spread(w: Writer, value: Value, grid: Shape, shape: Shape) -> Tensor:
+    """A scale or zero point that has every size of `grid`, in this shape."""
+    if value.constant is not None and isinstance(dims.product(grid), int):
+        array = np.broadcast_to(value.constant, grid).reshape(shape)  # type: ignore[arg-type]
+        return w.constant(array, hint=value.name)
+    if value.size != dims.product(grid):
+        return reshaped(w, w.node("Expand", value, w.sizes.vector(grid)), grid, shape)
+    source = op.operands[0] if (op := value.producer(ops.reshape)) else value
+    return reshaped(w, source, source.shape, shape)
+
+
+@writes(ops.quantize, ops.dequantize, when=_has_linear)
+def linear(w: Writer, op: Op) -> Tensor:
+    (x, *parameters), grid, granularity = op.operands, _grid_shape(op), _granularity(op)
+    assert granularity is not None
+    _, axis, block = granularity
+    shape = grid if block else () if axis is None else (grid[axis],)
+    inputs = [_spread(w, value, grid, shape) for value in parameters]
+    op_type = f"{op.kind.name.title()}Linear"
+    return w.node(op_type, x, *inputs, dtype=op.result.dtype, axis=axis, block_size=block)
+
+
+@writes(ops.choose_grid)
+def choose_grid(w: Writer, op: Op) -> Sequence[Tensor]:
+    return w.nodes("DynamicQuantizeLinear", op.operands, [U8, F32, U8])[1:]
+
+
+@writes(ops.quantize, first=True, when=lambda op, opset: _own_grid(op) is not None)
+def dynamic_quantize(w: Writer, op: Op) -> Tensor:
+    return w.nodes("DynamicQuantizeLinear", op.operands[:1], [U8, F32, U8])[0]
+
+
+def _own_grid(op: Op) -> Op | None:
+    x, scale, zero = op.operands
+    grid = scale.producer(ops.choose_grid)
+    return grid if grid and grid.operands[0] is x and grid.results[1] is zero else None
+
+
+def _zero_point(w: Writer, value: Value, x: Value, axis: int) -> Tensor:
+    if (number := uniform(value)) is not None:
+        return w.constant(number, value.dtype)
+    if not value.rank or (x.rank > 2 and axis == x.rank - 2):
+        return w.tensor(value)
+    return as_vector(w, value, axis, x.shape[axis]) or w.tensor(value)
+
+
+def _zero_points(w: Writer, op: Op) -> tuple[Tensor, Tensor]:
+    x, y, x_zero, y_zero = op.operands
+    axis = 0 if op.kind is ops.integer_conv else y.rank - 1
+    return _zero_point(w, x_zero, x, x.rank - 2), _zero_point(w, y_zero, y, axis)
+
+
+@writes(ops.integer_matmul)
+def integer_matmul(w: Writer, op: Op) -> Tensor:
+    return w.node("MatMulInteger", *op.operands[:2], *_zero_points(w, op), dtype=I32)
+
+
+@writes(ops.integer_conv)
+def integer_conv(w: Writer, op: Op) -> Tensor:
+    zeros = _zero_points(w, op)
+    x, attributes = conv_input(w, op, zeros[0])
+    result = w.node("ConvInteger", x, op.operands[1], *zeros, dtype=I32, **attributes)
+    return own_layout(w, op, result)
+
+
+def _scaled_sums(w: Writer, value: Value) -> tuple[Op, Value, Value | None] | None:
+    """The integer product, factor and bias of `(product + bias) * factor`."""
+    for floats, factor in either_order(w.only(value, ops.mul)):
+        if not (cast := w.only(floats, ops.cast)) or floats.shape != value.shape:
+            continue
+        (sums,) = cast.operands
+        if product := w.only(sums, ops.integer_conv, ops.integer_matmul):
+            return product, factor, None
+        for plain, bias in either_order(w.only(sums, ops.add)):
+            if product := w.only(plain, ops.integer_conv):
+                return product, factor, bias
+    return None
+
+
+@writes(ops.quantize, when=_has_linear, first=True)
+def requantized_product(w: Writer, op: Op) -> Tensor | None:
+    """Only the ratio of the three scales matters, so the weights' scale carries all of it."""
+    real, scale, zero = op.operands
+    if scalar(scale) != 1 or zero.rank or real.dtype != F32 or not (found := _scaled_sums(w, real)):
+        return None
+    product, factor, bias = found
+    is_conv = product.kind is ops.integer_conv
+    axis = 1 if is_conv and not product.channels_last else real.rank - 1
+    factors = as_vector(w, factor, axis, real.shape[axis]) if factor.rank else w.tensor(factor)
+    biases = bias and as_vector(w, bias, axis, real.shape[axis])
+    (x, y, *_), (x_zero, y_zero) = product.operands, _zero_points(w, product)
+    if not factors or (bias and not biases) or x.dtype != zero.dtype:
+        return None
+    if (y_zero.array is None or y_zero.array.ndim == 0) == bool(factor.rank):
+        # The weights' scale and zero point must have one shape.
+        if factor.rank == 0 or y_zero.array is None:
+            return None
+        y_zero = w.node("Expand", y_zero, w.sizes.vector([real.shape[axis]]))
+    grids = (scale, x_zero, y, factors, y_zero, scale, zero)
+    if not is_conv:
+        return w.node("QLinearMatMul", x, *grids)
+    tensor, attributes = conv_input(w, product, x_zero)
+    return own_layout(w, product, w.node("QLinearConv", tensor, *grids, biases, **attributes))

@@ -1,0 +1,60 @@
+"""Putting a model and its weights on disk, whole or not at all."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+
+from tensorkiln.errors import KilnError
+from tensorkiln.formats.onnx.writing.graph import element_type
+from tensorkiln.ir import Array
+
+# A protobuf message cannot reach 2 GiB. The margin is for the tensors' names and shapes.
+LARGEST_MESSAGE = 2**31 - 2**24
+# Smaller tensors stay in the model, where shape inference can read them.
+_SMALLEST_EXTERNAL = 1024
+_PAGE = 4096
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with draft.open("xb") as file:
+            yield file
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def store(model: onnx.ModelProto, weights: Sequence[tuple[str, Array]], path: Path) -> None:
+    """Weights that would make the model too large go to one file beside it, `NAME.data`."""
+    outside = model.ByteSize() + sum(array.nbytes for _, array in weights) > LARGEST_MESSAGE
+    location = f"{path.name}.data"
+    try:
+        with ExitStack() as stack:
+            file = stack.enter_context(_replacing(path))
+            data = stack.enter_context(_replacing(path.with_name(location))) if outside else None
+            for name, array in weights:
+                tensor = model.graph.initializer.add(name=name, dims=array.shape)
+                tensor.data_type = element_type(array.dtype)
+                if data is None or array.nbytes < _SMALLEST_EXTERNAL:
+                    tensor.raw_data = array.tobytes()
+                    continue
+                data.write(bytes(-data.tell() % _PAGE))
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                fields = {"location": location, "offset": data.tell(), "length": array.nbytes}
+                for key, item in fields.items():
+                    tensor.external_data.add(key=key, value=str(item))
+                data.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            file.write(model.SerializeToString())
+            file.flush()
+    except OSError as error:
+        raise KilnError(f"cannot write {path}: {error.strerror}") from None
