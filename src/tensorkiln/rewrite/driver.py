@@ -162,6 +162,10 @@ class _Sweep:
             self.counts[new] += self.counts.pop(old, 0)
             if new.name is None and new.op is not None:
                 new.name = old.name
+        if op.regions:
+            # Their uses go with `op`'s, and must not be taken off a second time.
+            inner = {nested for region in op.regions for nested in region.walk()}
+            self.dead |= inner.difference(Region(ops=list(emitted)).walk())
         self.drop(op)
         for new_op in reversed(emitted):
             if self.unused(new_op):

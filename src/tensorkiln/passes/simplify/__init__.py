@@ -1,0 +1,44 @@
+"""Rewrites that make a graph smaller or cheaper on every target."""
+
+from __future__ import annotations
+
+from tensorkiln.ir import Region
+from tensorkiln.passes.simplify import (
+    activations,
+    algebra,
+    attention,
+    constants,
+    control,
+    epilogues,
+    indexing,
+    norms,
+    views,
+    weights,
+)
+from tensorkiln.passes.simplify.equalities import resolve_known_sizes
+from tensorkiln.rewrite import Fuel, Rules
+
+TIDY = Rules(
+    constants.rules,
+    algebra.rules,
+    views.rules,
+    indexing.rules,
+    control.rules,
+    merge_duplicates=True,
+)
+RECOGNISE = Rules(TIDY, activations.rules, norms.rules, attention.rules, merge_duplicates=True)
+# These take apart the patterns that recognition looks for, so they run after it.
+FOLD = Rules(TIDY, weights.rules, epilogues.rules, merge_duplicates=True)
+
+
+def simplify(region: Region, fuel: Fuel | None = None, *, recognise: bool = True) -> None:
+    """Simplifies an outermost region in place. Unless `recognise`, it makes no composite."""
+    if recognise:
+        settle(RECOGNISE, region, fuel)
+    settle(FOLD, region, fuel)
+
+
+def settle(rules: Rules, region: Region, fuel: Fuel | None = None) -> None:
+    rules.apply(region, fuel)
+    while resolve_known_sizes(region):
+        rules.apply(region, fuel)
