@@ -10,7 +10,7 @@ the last states. Gates are in ONNX's order, and `activations` are ONNX's, as (na
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tensorkiln.ir import Dim, Op, TensorType, Value
 from tensorkiln.ir.types import FLOATS, I64, INTEGERS
@@ -24,7 +24,7 @@ DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, 
 
 
 class Activation(NamedTuple):
-    apply: Callable[[Builder, Value, float, float], Value]
+    apply: Callable[[Any, Value, float, float], Value]  # of a builder, x, alpha and beta
     defaults: tuple[float, ...] = ()  # of alpha, then beta, where it takes them
 
 

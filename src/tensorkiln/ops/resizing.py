@@ -27,11 +27,20 @@ COORDINATES = (
     "align_corners",
     "tf_crop_and_resize",
 )
+# Rounding errors must not break a tie. This is ONNX Runtime's margin.
+_TIE = 1e-6
+
+
+def _rounded(b: Builder, x: Value, threshold: float) -> Value:
+    below = b.floor(x)
+    return b.add(below, b.cast(b.less(threshold, b.sub(x, below)), x.dtype))
+
+
 ROUNDINGS: dict[str, Callable[[Builder, Value], Value]] = {
-    "floor": lambda b, x: b.floor(x),
+    "floor": lambda b, x: b.apply(ew.floor, x),
     "ceil": lambda b, x: b.apply(ew.ceil, x),
-    "round_prefer_floor": lambda b, x: b.apply(ew.ceil, b.sub(x, 0.5)),
-    "round_prefer_ceil": lambda b, x: b.floor(b.add(x, 0.5)),
+    "round_prefer_floor": lambda b, x: _rounded(b, x, 0.5 + _TIE),
+    "round_prefer_ceil": lambda b, x: _rounded(b, x, 0.5 - _TIE),
 }
 # With these, enlarging by a whole factor repeats each element.
 _REPEATING = {("asymmetric", "floor"), ("tf_half_pixel_for_nn", "floor")} | {

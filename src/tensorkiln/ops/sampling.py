@@ -20,9 +20,9 @@ _CUBIC_A = -0.75
 
 
 class Tap(NamedTuple):
-    """One neighbour along one axis. `index` is always valid; it counts only where `inside`."""
+    """One neighbour along one axis. `place` is always valid; it counts only where `inside`."""
 
-    index: Value
+    place: Value
     weight: Value | None
     inside: Value | None
 
@@ -74,7 +74,7 @@ def weighted_pixels(
         weight: Value | None = None
         inside: Value | None = None
         for size, tap in zip(images.shape[1:-1], chosen, strict=True):
-            row = b.add(b.mul(row, size), tap.index)
+            row = b.add(b.mul(row, size), tap.place)
             weight = b.mul(weight, tap.weight) if weight and tap.weight else tap.weight
             inside = b.and_(inside, tap.inside) if inside and tap.inside else tap.inside
         term = b.gather(table, row, 0)

@@ -26,7 +26,7 @@ class Window(NamedTuple):
     def span(self) -> Dim:
         return (self.size - 1) * self.dilation + 1
 
-    def count(self, length: Dim) -> Dim:
+    def fits_in(self, length: Dim) -> Dim:
         return (length + self.pads[0] + self.pads[1] - self.span) // self.stride + 1
 
     def same_pads(self, length: Dim, auto_pad: str) -> Pair:
@@ -39,7 +39,7 @@ class Window(NamedTuple):
         most = dims.minimum(high + self.stride - 1, self.span - 1)
         if not isinstance(length, int):
             return low, most
-        covered = (self._replace(pads=(low, most)).count(length) - 1) * self.stride + self.span
+        covered = (self._replace(pads=(low, most)).fits_in(length) - 1) * self.stride + self.span
         return low, dims.maximum(covered - length - low, dims.minimum(high, most))
 
 

@@ -32,6 +32,8 @@ from tensorkiln.passes.decompose import decompose
 OLDEST_OPSET = 11
 # The first with an op for every composite of a transformer.
 DEFAULT_OPSET = 23
+# ONNX Runtime 1.32 has no kernels for the later versions of these.
+_RUN_UNTIL_21 = (ops.roi_align, ops.random.random)
 
 
 def write(module: Module, path: Path, *, opset: int | None = None) -> None:
@@ -41,9 +43,8 @@ def write(module: Module, path: Path, *, opset: int | None = None) -> None:
         raise UnsupportedError(
             f"cannot write {path} at opset {opset!r}: choose one from {OLDEST_OPSET} to {newest}"
         )
-    # ONNX Runtime 1.32 has no kernel for the newest version of RoiAlign.
-    has_boxes = any(op.kind is ops.roi_align for op in module.body.walk())
-    chosen = opset or (21 if has_boxes else DEFAULT_OPSET)
+    held_back = any(op.kind in _RUN_UNTIL_21 for op in module.body.walk())
+    chosen = opset or (21 if held_back else DEFAULT_OPSET)
     while True:
         try:
             graph = _graph(module, chosen)

@@ -85,7 +85,7 @@ def deform_conv(
     """Samples every tap of every window, then mixes the samples by a pointwise convolution."""
     kernel = [node.static_size(size) for size in _kernel(node, b, x, filters)]
     axes, (batch, channels, *lengths) = windows.windows(node, x.shape[2:], kernel), x.shape
-    counts = [window.count(length) for window, length in zip(axes, lengths, strict=True)]
+    counts = [window.fits_in(length) for window, length in zip(axes, lengths, strict=True)]
     bundles, taps, rank = node.attr("offset_group", 1), dims.product(kernel), x.rank
     images = b.reshape(b.widen(x), [batch * bundles, channels // bundles, *lengths])
     offsets = b.conform(b.widen(offsets), [batch, bundles * taps * len(axes), *counts])
@@ -138,7 +138,7 @@ def col2im(node: Node, b: Builder, x: Value, image_shape: Value, block_shape: Va
     for axis, (window, length) in enumerate(zip(axes, lengths, strict=True)):
         b.require_at_least(padded[axis], window.span, "a block is larger than the image")
         taps = b.mul(positions(b, window.size, I64), window.dilation)
-        starts = b.mul(positions(b, window.count(length), I64), window.stride)
+        starts = b.mul(positions(b, window.fits_in(length), I64), window.stride)
         own = b.add(b.along(taps, axis, rank), b.along(starts, len(kernel) + axis, rank))
         place = b.add(b.mul(place, padded[axis]), own)
     planes = [x.shape[0], x.shape[1] // dims.product(kernel)]

@@ -125,13 +125,13 @@ def resize_asymmetric(node: Node, b: Builder, x: Value, scales: Value | None = N
         raise node.error(f"needs {x.rank} scales, not {len(factors)}")
     if node.op_type == "Resize" and method.mode == "nearest" and scales is not None:
         # The specification is silent. ONNX Runtime rounds up along an axis that shrinks.
-        factors = [float(scale) for scale in node.static(scales).flat]
-        if min(factors) < 1:
+        known = [float(scale) for scale in node.static(scales).flat]
+        if min(known) < 1:
             shrunk = [
-                _by_scale(node, b, n, min(k, 1.0)) for n, k in zip(x.shape, factors, strict=True)
+                _by_scale(node, b, n, min(k, 1.0)) for n, k in zip(x.shape, known, strict=True)
             ]
             x = _resize(b, x, shrunk, method._replace(rounding="ceil"))
-            factors = [max(scale, 1.0) for scale in factors]
+        factors = [max(scale, 1.0) for scale in known]
     axes = [_by_scale(node, b, size, scale) for size, scale in zip(x.shape, factors, strict=True)]
     return _resize(b, x, axes, method)
 

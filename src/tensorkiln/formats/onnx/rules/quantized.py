@@ -64,7 +64,7 @@ def quantize(node: Node, b: Builder, x: Value, scale: Value, zero: Value | None 
     operands = [b.cast(x, precision), b.cast(scale, precision), zero or b.constant(0, held)]
     result = _granular(node, b, lambda *values: b.emit(ops.quantize, *values), *operands)
     if held != stored:
-        limits = ml_dtypes.iinfo(stored)
+        limits = ml_dtypes.iinfo(stored)  # type: ignore[no-untyped-call]
         result = b.clamp(result, int(limits.min), int(limits.max))
         node.importer.narrow[result] = stored
     return result

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln import ops
 from tensorkiln.formats.onnx.writing.graph import Graph, Node, Tensor
-from tensorkiln.formats.onnx.writing.writer import Writer, writes
+from tensorkiln.formats.onnx.writing.writer import Input, Writer, writes
 from tensorkiln.ir import ListType, Op, Region, Type, Value, dims
 from tensorkiln.ir.types import BOOL, F32, F64, I32, I64
 from tensorkiln.ops import dynamic, lists
@@ -42,30 +42,29 @@ def _need_sequences(w: Writer, op: Op) -> None:
         w.need(13, "a sequence that leaves a branch or loop")
 
 
-def _branch(w: Writer, region: Region) -> Graph:
+def _branch(w: Writer, condition: Value, region: Region) -> Graph:
     with w.nested() as graph:
         results = _results(w, region)
         if results and any(dims.differ(check.left, check.right) for check in region.checks):
-            results[0] = (_failing(w, results[0]), results[0][1])
+            results[0] = (_failing(w, condition, results[0]), results[0][1])
         add_outputs(w, results)
     return graph
 
 
-def _failing(w: Writer, result: tuple[Tensor, Type]) -> Tensor:
+def _failing(w: Writer, condition: Value, result: tuple[Tensor, Type]) -> Tensor:
     """ONNX has no way to raise an error, but an index that is out of range is one."""
     tensor, type = result
     if isinstance(type, ListType):
         return tensor
-    # Drawing the index keeps a runtime from finding the fault before the branch is taken.
-    (draw,) = w.fresh("RandomUniform", [], [F32], {"shape": (1,), "low": 2.0, "high": 3.0})
-    one = w.node("Gather", w.ints([1]), w.cast(draw, I64))
+    # An index that depends on data keeps a runtime from failing before the branch is taken.
+    one = w.node("Gather", w.ints([1]), w.node("Add", w.cast(condition, I64), w.ints(1)))
     return w.node("Reshape", tensor, w.node("Mul", w.node("Shape", tensor, dtype=I64), one))
 
 
 @writes(ops.if_)
 def if_(w: Writer, op: Op) -> Sequence[Tensor]:
     _need_sequences(w, op)
-    then, otherwise = (_branch(w, region) for region in op.regions)
+    then, otherwise = (_branch(w, op.operands[0], region) for region in op.regions)
     dtypes = [value.dtype for value in op.results]
     return w.nodes("If", op.operands, dtypes, then_branch=then, else_branch=otherwise)
 
@@ -89,7 +88,7 @@ def scan(w: Writer, op: Op) -> Sequence[Tensor]:
         step, going = _input(graph, STEP), _input(graph, CONDITION)
         w.define(body.params, [step, *(_input(graph, x.type) for x in body.params[1:])], op)
         add_outputs(w, [(going, CONDITION), *_results(w, body)])
-    inputs = [w.sizes.scalar(op.length), w.constant(True, BOOL), *op.operands]
+    inputs: list[Input] = [w.sizes.scalar(op.length), w.constant(True, BOOL), *op.operands]
     results = list(w.nodes("Loop", inputs, [x.dtype for x in op.results], body=graph))
     for at, value in enumerate(op.results[count:], count):
         # With no steps, a runtime cannot tell the sizes of a row.

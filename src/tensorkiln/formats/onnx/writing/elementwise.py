@@ -35,7 +35,7 @@ def without_leading_ones(w: Writer, value: Value) -> tuple[Tensor, int]:
     """The tensor with as few axes as ONNX's broadcasting needs, and how many those are."""
     needed = value.shape[_leading_ones(value) :]
     if value.constant is not None:
-        return w.constant(value.constant.reshape(needed), hint=value.name), len(needed)  # type: ignore[arg-type]
+        return w.constant(value.constant.reshape(needed), hint=value.name), len(needed)
     if op := value.producer(ops.reshape):
         (source,) = op.operands
         if source.rank <= value.rank and source.shape[_leading_ones(source) :] == needed:

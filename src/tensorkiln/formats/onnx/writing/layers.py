@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from tensorkiln import ops
 from tensorkiln.formats.onnx.rules.images import scaled_size
@@ -153,7 +154,7 @@ def dft(w: Writer, op: Op) -> Tensor:
     (x,) = op.operands
     usual = op.length == x.shape[op.axis] and not (op.inverse and op.onesided)
     length = None if usual else w.sizes.scalar(op.length)
-    attributes = {"inverse": int(op.inverse), "onesided": int(op.onesided)}
+    attributes: dict[str, Any] = {"inverse": int(op.inverse), "onesided": int(op.onesided)}
     if w.opset < 20:
         return w.node("DFT", x, length, axis=op.axis, **attributes)
     return w.node("DFT", x, length, w.ints(op.axis), **attributes)

@@ -200,10 +200,10 @@ def split(w: Writer, op: Op) -> Tensor | None:
     pieces = sorted(w.made[w.region][x, axis])
     if len(pieces) < 2 or any(a[1] > b[0] for a, b in itertools.pairwise(pieces)):
         return None
-    edges = sorted({0, x.shape[axis], *itertools.chain(*pieces)})
+    edges = sorted({0, dims.evaluate(x.shape[axis], {}), *itertools.chain(*pieces)})
     lengths = [b - a for a, b in itertools.pairwise(edges)]
-    inputs, older = ([x, w.ints(lengths)], None) if w.opset >= 13 else ([x], lengths)
-    parts = w.nodes("Split", inputs, [x.dtype] * len(lengths), axis=axis, split=older)
+    newer, older = (w.ints(lengths), None) if w.opset >= 13 else (None, lengths)
+    parts = w.nodes("Split", [x, newer], [x.dtype] * len(lengths), axis=axis, split=older)
     return parts[edges.index(start)]
 
 

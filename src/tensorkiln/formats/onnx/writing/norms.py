@@ -44,7 +44,7 @@ def _parameters(w: Writer, op: Op, axes: Sequence[int]) -> tuple[list[Tensor], S
     if all(_varies_within(value, axes) for value in given):
         return [_spread(w, value, x, axes) for value in given], ()
     shape = [x.shape[axis] for axis in axes]
-    return [w.constant(np.full(shape, fill), x.dtype) for fill in (1, 0)[: len(given)]], given  # type: ignore[arg-type]
+    return [w.constant(np.full(shape, fill), x.dtype) for fill in (1, 0)[: len(given)]], given
 
 
 def _finished(w: Writer, result: Tensor, remaining: Sequence[Value]) -> Tensor:
@@ -128,7 +128,7 @@ def scale_and_shift(w: Writer, op: Op) -> Tensor | None:
     vectors = [as_vector(w, value, 1, channels) for value in (scale, shift)]
     if not all(vectors):
         return None
-    statistics = [w.constant(np.full(channels, fill), x.dtype) for fill in (0, 1)]  # type: ignore[arg-type]
+    statistics = [w.constant(np.full(channels, fill), x.dtype) for fill in (0, 1)]
     return w.node("BatchNormalization", x, *vectors, *statistics, epsilon=0.0)
 
 

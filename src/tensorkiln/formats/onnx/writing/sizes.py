@@ -71,7 +71,7 @@ class Sizes:
         if len(sizes) == 1:
             assert isinstance(sizes[0], Expr)
             return self._polynomial(sizes[0])
-        parts = []
+        parts: list[Tensor] = []
         for fixed, run in itertools.groupby(sizes, lambda size: isinstance(size, int)):
             own = tuple(run)
             whole = self.w.ints(own) if fixed else self.w.made.get(own) or self._from_shape(own)

@@ -139,7 +139,7 @@ def _stated_pads(op: Op, stated: Sequence[Pair]) -> dict[str, Any] | None:
     if plain == axes:
         return {"pads": pads}
     for own, axis, length in zip(plain, axes, lengths, strict=True):
-        if own._replace(pads=own.ceiling_pads(length)).count(length) != axis.count(length):
+        if own._replace(pads=own.ceiling_pads(length)).fits_in(length) != axis.fits_in(length):
             return None
     return {"pads": pads, "ceil_mode": 1}
 
