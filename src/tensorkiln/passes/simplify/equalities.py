@@ -13,12 +13,13 @@ from tensorkiln.ir.dims import Atom, Compound
 from tensorkiln.ir.traverse import copy_op, map_dims, reads
 from tensorkiln.ops import Builder
 from tensorkiln.ops.sources import LARGEST_SIZE
+from tensorkiln.rewrite import Fuel
 
 # Substitutions, under the op after which they hold; under None if they hold from the start.
 Schedule: TypeAlias = Mapping[Op | None, Mapping[Atom, Dim]]
 
 
-def use_checks_as_equalities(region: Region) -> None:
+def use_checks_as_equalities(region: Region, fuel: Fuel | None = None) -> None:
     """Relies on an outermost region's checks in its ops. The checks and parameters stay."""
     binders: list[Op | None] = [None, *(op for op in region.ops if op.defines)]
     time = {symbol: at for at, op in enumerate(binders) if op for symbol in op.defines}
@@ -42,7 +43,9 @@ def use_checks_as_equalities(region: Region) -> None:
         if solutions := [s for s in solutions if bound_at(s[0].dim) == now]:
             atom, value = max(solutions, key=preference)
             known[atom] = schedule[binders[now]][atom] = value
-    if schedule:
+    fuel = fuel or Fuel()
+    if schedule and region.ops and not fuel.empty:
+        fuel.spend("use_checks_as_equalities", region.ops[0])
         _rebuild(region, schedule, set())
 
 
