@@ -115,7 +115,7 @@ def test_convolution_of_any_size_with_filters_as_input(target, name):
     [
         ((1, 16, 20, 64), 64, "winograd4"),
         ((2, 23, 18, 67), 45, "winograd4"),
-        ((1, 5, 4, 200), 130, "winograd2"),
+        ((1, 7, 7, 200), 130, "winograd2"),
     ],
 )
 def test_winograd(target, shape, features, kind):
@@ -162,3 +162,32 @@ def test_bf16_convolution(target):
         precision="bf16",
     )
     program.check(program.inputs()[0].astype(BF16).astype(F32))
+
+
+@pytest.mark.parametrize(("expand", "project"), [(1, True), (2, False), (0, True)])
+@pytest.mark.parametrize(
+    ("window", "stride", "pads"), [(3, 1, (1, 1)), (3, 2, (0, 1)), (5, 2, (2, 2)), (1, 3, (0, 0))]
+)
+def test_depthwise_fused_with_its_neighbours(target, expand, project, window, stride, pads):
+    def layer(b, x, *filters, **attrs):
+        y = b.conv(x, weights(b, *filters), channels_last=True, **attrs)
+        return b.clamp(b.add(y, weights(b, filters[0])), -2, 6)
+
+    def build(b, x):
+        x = layer(b, x, 35, 5, expand, expand) if expand else x
+        x = layer(b, x, 35, 1, window, window, groups=35, strides=(stride,) * 2, pads=[pads] * 2)
+        return layer(b, x, 11, 35, 1, 1) if project else x
+
+    small_cache = dataclasses.replace(TARGETS[target], l2_bytes=32 * 1024)
+    program = native(
+        build, tensor("n", "h", "w", 5 if expand else 35), target=small_cache, threads=2
+    )
+    assert program.kinds[-1] == "bands"
+    assert "conv" not in program.kinds
+    for n, h, w in [(1, 4, 4), (2, 9, 21), (1, 70, 43)]:
+        program.check(n=n, h=h, w=w)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 3])
+def test_few_columns(target, columns):
+    native(dense(columns), tensor("n", 203), target=target).check(n=1).check(n=29)

@@ -30,7 +30,7 @@ def reduce(b, rng, x, others):
 
 
 def normalise(b, rng, x, others):
-    return b.sub(x, b.tanh(b.reduce("max", x, range(rng.randrange(x.rank), x.rank), keepdims=True)))
+    return b.mul(x, b.tanh(b.reduce("max", x, range(rng.randrange(x.rank), x.rank), keepdims=True)))
 
 
 def reshape(b, rng, x, others):

@@ -13,6 +13,7 @@ from tensorkiln.backends.cpu.plan.schedule import has_kernel
 from tensorkiln.ir import Dim, Module, Op, TensorType, Value, dims
 from tensorkiln.ir.types import BOOL, F32, HALVES
 from tensorkiln.passes.decompose import decompose
+from tensorkiln.passes.layout import minimise_transposes
 from tensorkiln.passes.simplify import TIDY, simplify
 from tensorkiln.rewrite import Rewriter, Rules
 
@@ -40,8 +41,10 @@ def lower(module: Module, options: Options) -> None:
         _widening_rules().apply(body)
     convolutions.CHANNELS_LAST.apply(body)
     simplify(body, recognise=False)
-    convolutions.lower(body, options, typical)
+    minimise_transposes(body)
     _attention_rules(options, typical).apply(body)
+    # Last, since simplifying would fold the pads back into their convolutions.
+    convolutions.lower(body, options, typical)
 
 
 def _has_attention_kernel(op: Op) -> bool:

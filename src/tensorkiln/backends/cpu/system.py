@@ -8,6 +8,7 @@ import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -58,7 +59,7 @@ def cache_bytes(level: int) -> int | None:
     return None
 
 
-def address_of(function: ctypes._CFuncPtr) -> int:
+def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

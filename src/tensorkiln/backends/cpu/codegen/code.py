@@ -121,7 +121,11 @@ class Code(Function):
 
     def divide(self, a: Index, b: Index) -> tuple[Reg, Reg]:
         quotient = self.quotient(a, b)
-        return quotient, a - quotient * b
+        return quotient, self.reg(0) if self.reg(b).number == 1 else a - quotient * b
+
+    def share(self, count: Index, part: Reg, parts: Index) -> tuple[Reg, Reg]:
+        """Where one of several nearly equal parts of a range starts and stops."""
+        return self.quotient(part * count, parts), self.quotient((part + 1) * count, parts)
 
     def select(self, condition: Reg, if_true: Number, if_false: Number) -> Reg:
         a, b = self.alike(if_true, if_false)

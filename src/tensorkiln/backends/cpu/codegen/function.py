@@ -269,13 +269,13 @@ class Function:
         self._begin(self._label())
 
     def call(self, callee: Reg, *arguments: Index) -> None:
-        self.statement(f"call void {callee.name}({self._arguments(arguments)})")
+        self.statement(f"call void {callee.name}({self._listed(arguments)})")
 
     def call_for(self, result: DType, callee: Reg, *arguments: Index) -> Reg:
-        text = f"call {type_text(result)} {callee.name}({self._arguments(arguments)})"
+        text = f"call {type_text(result)} {callee.name}({self._listed(arguments)})"
         return self.pinned(result, 1, text)
 
-    def _arguments(self, arguments: Sequence[Index]) -> str:
+    def _listed(self, arguments: Sequence[Index]) -> str:
         return ", ".join(str(self.reg(argument)) for argument in arguments)
 
     def external(self, name: str, result: str, *params: Reg) -> str:

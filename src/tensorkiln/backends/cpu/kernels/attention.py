@@ -1,7 +1,7 @@
 """Attention that never stores the matrix of scores.
 
 Queries lie along the vectors, so the softmax needs no step across lanes and keys need no
-transposing. Keys come in blocks, under a running maximum and sum. With only a few queries that would
+transposing. Keys come in blocks, under a running maximum and sum. A few queries would
 leave the vectors empty, so a second kernel runs them along the depth.
 """
 
@@ -121,10 +121,7 @@ class _ManyQueries(_Writer):
         with k.tasks() as task:
             task, chunk = k.divide(task, k.index(self.chunks))
             k.unflatten(layer.batch, task)
-            first, last = (
-                k.quotient(k.index(self.panels) * n, k.index(self.chunks))
-                for n in (chunk, chunk + 1)
-            )
+            first, last = k.share(k.index(self.panels), chunk, k.index(self.chunks))
 
             def each_panel(step: Callable[[Reg, Reg], None]) -> None:
                 with k.loop(first, last) as panel:
@@ -154,7 +151,7 @@ class _ManyQueries(_Writer):
             )
 
     def _begin(self, query: Reg, state: Reg) -> None:
-        """Queries past the end repeat the last. Their maximum lets them not hold up any skipping."""
+        """Queries past the end repeat the last, with a maximum that holds up no skipping."""
         k, layer, tile = self.k, self.layer, self.tile
         last, side = k.index(layer.query.stop - 1), 1 if layer.depth % 4 else 4
         with k.loop(0, tile.columns, side) as lane:
@@ -258,8 +255,8 @@ class _ManyQueries(_Writer):
                 k.element(self.keys, F32, (first + i) * self.key_stride) for i in range(tile.rows)
             ]
             sums = multiply(k, tile, F32, rows, state, [Depth(layer.depth, 1)], tile.columns)
-            for i, scores in enumerate(sums):
-                self._store(scores, self.scores, first + i)
+            for row, scores in enumerate(sums):
+                self._store(scores, self.scores, first + row)
         with k.loop(0, count, carry=highest) as i:
             scores = self._load(self.scores, i)
             if layer.masks:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorkiln.backends.cpu.codegen.code import Lanes
@@ -14,7 +13,7 @@ from tensorkiln.ir import Dim
 
 _MOST_PIXELS = 8
 # Wider windows are looped over; narrower ones are unrolled, so that pixels share their loads.
-_WIDEST_UNROLLED = 7
+_WIDEST_UNROLLED, _TALLEST_UNROLLED = 7, 3
 
 
 @dataclass
@@ -44,10 +43,7 @@ def depthwise_kernel(context: Context, layer: Depthwise) -> Launch:
     return k.launch("depthwise", trips(layer.lines), layer.flops)
 
 
-def depthwise_line(
-    k: Kernel, layer: Depthwise, pick_row: Callable[[], None] = lambda: None
-) -> None:
-    """One line of output. `pick_row` runs when the outer taps are set, and may set more variables."""
+def depthwise_line(k: Kernel, layer: Depthwise) -> None:
     width = layer.pixel.stop
     if isinstance(width, int):
         runs = -(-width // _MOST_PIXELS)
@@ -62,17 +58,14 @@ def depthwise_line(
 
             def run(channel: Reg, lanes: Lanes, first: Reg = first, pixels: int = pixels) -> None:
                 k.variables[layer.channel.variable] = channel
-                _run_of_pixels(k, layer, first, pixels, lanes, pick_row)
+                _run_of_pixels(k, layer, first, pixels, lanes)
 
             vector_loop(k, 0, k.index(layer.channel.stop), k.target.lanes(), run)
 
 
-def _run_of_pixels(
-    k: Kernel, layer: Depthwise, first: Reg, pixels: int, lanes: Lanes, pick_row: Callable[[], None]
-) -> None:
+def _run_of_pixels(k: Kernel, layer: Depthwise, first: Reg, pixels: int, lanes: Lanes) -> None:
     along, (*outer, tap) = layer.channel.variable, layer.taps
     sums = [k.constant(0, layer.source.dtype, lanes.width)] * pixels
-    unrolled = isinstance(tap.stop, int) and tap.stop <= _WIDEST_UNROLLED
 
     def accumulate(taps: list[Reg]) -> None:
         """Each input is loaded once, and goes into every sum that sees it."""
@@ -92,14 +85,21 @@ def _run_of_pixels(
             for pixel, number in pairs:
                 sums[pixel] = k.multiply_add(x, weights[number], sums[pixel])
 
-    with k.loop(0, k.index(trips(outer)), carry=sums) as row:
+    def window_row(row: Reg) -> None:
         k.unflatten(outer, row)
-        pick_row()
-        if unrolled and isinstance(tap.stop, int):
+        if isinstance(tap.stop, int) and tap.stop <= _WIDEST_UNROLLED:
             accumulate([k.reg(number) for number in range(tap.stop)])
         else:
             with k.loop(0, k.index(tap.stop), carry=sums) as number:
                 accumulate([number])
+
+    rows = trips(outer)
+    if isinstance(rows, int) and rows <= _TALLEST_UNROLLED:
+        for number in range(rows):
+            window_row(k.reg(number))
+    else:
+        with k.loop(0, k.index(rows), carry=sums) as row:
+            window_row(row)
 
     shared = Evaluator(k, along, lanes)
     shared.hoist(layer.result, [layer.pixel])

@@ -258,8 +258,8 @@ class Evaluator:
             if not loops:
                 vector_loop(k, start, stop, width, add_vector, total)
             elif loop.start == 0 and isinstance(loop.stop, int) and loop.stop <= _LONGEST_UNROLLED:
-                for i in range(loop.stop):
-                    add_step(k.constant(i))
+                for number in range(loop.stop):
+                    add_step(k.constant(number))
             else:
                 with k.loop(start, stop, carry=total) as i:
                     add_step(i)

@@ -76,6 +76,7 @@ class Kernel(Code):
         self.threads = dims.clamp(cycles // _CYCLES_PER_THREAD, 1, context.options.threads)
         self.variables: dict[Symbol, Reg] = {}
         self._arguments: dict[Buffer | Symbol, Reg] = {}
+        self._local: dict[Buffer, Reg] = {}
         self._may_fault = False
 
     @property
@@ -109,7 +110,9 @@ class Kernel(Code):
     def address(
         self, buffer: Buffer, offset: Dim = 0, resolve: indices.Resolver | None = None
     ) -> Reg:
-        pointer, constant = self.convert("inttoptr", self._argument(buffer), POINTER), 0
+        pointer, constant = self._local.get(buffer), 0
+        if pointer is None:
+            pointer = self.convert("inttoptr", self._argument(buffer), POINTER)
         for term in indices.index_terms(self, offset, resolve or self.resolve):
             if term.number is not None and term.lanes == 1:
                 constant += int(term.number)
@@ -125,6 +128,9 @@ class Kernel(Code):
         size = dims.round_up(size, 64)
         buffer = Buffer(dtype, size * (self.context.options.threads if self.parallel else 1))
         return self.element(self.address(buffer), dtype, self.params[4] * self.index(size))
+
+    def keep_in_scratch(self, buffer: Buffer) -> None:
+        self._local[buffer] = self.scratch(buffer.dtype, buffer.size)
 
     def fix(self, variables: Iterable[Symbol]) -> None:
         self.variables.update((variable, self.constant(0)) for variable in variables)

@@ -38,7 +38,7 @@ def cumulative_kernel(context: Context, elements: Elements, op: Op, out: View) -
 
 
 def scatter_kernel(context: Context, elements: Elements, op: Op, out: View) -> Launch:
-    """Updates `out`, which already holds the operand. One thread keeps repeated indices in order."""
+    """Updates `out`, which holds the operand. One thread keeps repeated indices in order."""
     x, indices, updates = op.operands
     k = Kernel(context, cycles=0)
     loops, place = elements.loops(updates.shape)

@@ -11,7 +11,7 @@ from tensorkiln.ir.types import BF16
 
 
 def packed_size(matrices: Array, columns: int) -> int:
-    return math.prod(matrices.shape[:-1]) * -(-matrices.shape[-1] // columns) * columns
+    return int(math.prod(matrices.shape[:-1]) * -(-matrices.shape[-1] // columns) * columns)
 
 
 def pack(matrices: Array, leading: int, columns: int, out: Array) -> None:

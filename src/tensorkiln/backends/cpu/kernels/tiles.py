@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tensorkiln.backends.cpu.codegen.code import Code
+from tensorkiln.backends.cpu.codegen.code import Code, Lanes
 from tensorkiln.backends.cpu.codegen.function import Index, Reg
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.ir import DType
@@ -78,7 +78,7 @@ class Depth(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Bytes to ask for while a tile is computed: from `start`, `per_step` for each step of depth."""
+    """Bytes to ask for during a tile: from `start`, `per_step` for each step of depth."""
 
     start: Reg
     per_step: Reg
@@ -156,6 +156,54 @@ def multiply(
     return [sums[row * tile.vectors : (row + 1) * tile.vectors] for row in range(tile.rows)]
 
 
+def dot_tile(target: Target, rows: int, columns: int, run: int, itemsize: int) -> Tile:
+    """For `dot_products`, where `vectors` counts the columns."""
+    lanes = min(target.lanes(itemsize), 1 << (run - 1).bit_length())
+    most = max(min((target.registers - columns - 1) // columns, _MOST_ROWS), 1)
+    height = min(range(1, most + 1), key=lambda n: -(-rows // n) * step_cycles(n, columns))
+    return Tile(height, columns, lanes)
+
+
+def dot_products(
+    k: Code,
+    lanes: int,
+    dtype: DType,
+    rows: Sequence[Reg],
+    columns: Sequence[Reg],
+    depth: Sequence[Depth],
+) -> list[list[Reg]]:
+    """Each row times each column, as scalars. The innermost run is contiguous, of known length."""
+    sums = [k.constant(0, dtype, lanes)] * (len(rows) * len(columns))
+    run = int(k.reg(depth[-1].length).number or 0)
+
+    def one_step(offset: Reg, position: Reg, width: int) -> None:
+        def vector(pointer: Reg, index: Reg) -> Reg:
+            return k.filled(k.load(pointer, dtype, width, index), Lanes(width), 0, lanes)
+
+        held = [vector(column, position) for column in columns]
+        for row, pointer in enumerate(rows):
+            x = vector(pointer, offset)
+            for place, w in enumerate(held, row * len(columns)):
+                sums[place] = k.multiply_add(x, w, sums[place])
+
+    def nest(loops: Sequence[Depth], offset: Reg, position: Reg) -> None:
+        position = position * loops[0].length
+        if len(loops) > 1:
+            with k.loop(0, loops[0].length, carry=sums) as i:
+                nest(loops[1:], offset + i * loops[0].stride, position + i)
+            return
+        whole = run - run % lanes
+        if whole:
+            with k.loop(0, whole, lanes, sums) as i:
+                one_step(offset + i, position + i, lanes)
+        if run > whole:
+            one_step(offset + whole, position + whole, run - whole)
+
+    nest(depth, k.reg(0), k.reg(0))
+    totals = [k.fold_lanes(total, lambda a, b: a + b) for total in sums]
+    return [totals[first : first + len(columns)] for first in range(0, len(totals), len(columns))]
+
+
 def spread_prefetch(
     k: Code, tile: Tile, start: Reg, itemsize: int, depth: Index, turn: Reg, turns: Index
 ) -> Prefetch:
@@ -172,8 +220,8 @@ def _add_pair_products(k: Code, a: Reg, b: Reg, total: Reg) -> Reg:
     elif k.target.has("bf16") and bits == 128:
         name = "llvm.aarch64.neon.bfdot.v4f32.v8bf16"
     if name is None:
-        for part in (lambda x: x << 16, lambda x: x & 0xFFFF0000):
-            total = k.multiply_add(k.bitcast(part(a), F32), k.bitcast(part(b), F32), total)
+        for x, y in ((a << 16, b << 16), (a & 0xFFFF0000, b & 0xFFFF0000)):
+            total = k.multiply_add(k.bitcast(x, F32), k.bitcast(y, F32), total)
         return total
     pairs = [k.retyped(x, f"<{2 * x.lanes} x bfloat>") for x in (a, b)]
     return k.pure(F32, a.lanes, k.external(name, total.type, total, *pairs), total, *pairs)

@@ -34,7 +34,7 @@ _SKEW = 16
 def best_tile(
     target: Target, batch: int, height: int, width: int, depth: int, features: int
 ) -> int | None:
-    """The size of tile that is fastest by a model of arithmetic and of weight traffic, if any is."""
+    """The fastest size of tile by a model of arithmetic and weight traffic; None for none."""
     lanes = target.lanes()
     vectors_in, vectors_out = -(-depth // lanes), -(-features // lanes)
 
@@ -144,15 +144,11 @@ class WinogradWriter:
             share, block = (
                 k.divide(task, k.index(self.blocks)) if self.shares > 1 else (k.reg(0), task)
             )
-            first, last = (
-                k.quotient(k.index(self.count) * n, k.index(self.blocks))
-                for n in (block, block + 1)
-            )
+            first, last = k.share(k.index(self.count), block, k.index(self.blocks))
             with k.loop(first, last) as tile:
                 self._transform_input(tile, k.element(inputs, F32, (tile - first) * self.depth))
-            with k.loop(
-                *(k.quotient(n * self.panels, self.shares) for n in (share, share + 1))
-            ) as panel:
+            start, stop = k.share(self.panels, share, self.shares)
+            with k.loop(start, stop) as panel:
                 self._multiply(
                     inputs, k.element(weights, F32, panel * panel_size), outputs, last - first
                 )

@@ -47,7 +47,7 @@ class Elements:
         self._stored, self._weights = stored, weights
         self._known: dict[tuple[Value, Place], Formula] = {}
         self._names = itertools.count()
-        self.accumulated: Value | None = None
+        self.accumulated: set[Value] = set()
 
     def loop(self, size: Dim) -> Loop:
         return Loop(Symbol(f"#{next(self._names)}", limit=size), size)
@@ -65,7 +65,7 @@ class Elements:
         return self._known[key]
 
     def _build(self, value: Value, place: Place) -> Formula:
-        if value is self.accumulated:
+        if value in self.accumulated:
             return Accumulator(value.dtype)
         if (view := self._stored.get(value)) is not None:
             return Load(view.buffer, view.at(place)) if isinstance(view, View) else Position(view)

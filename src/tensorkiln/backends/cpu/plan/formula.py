@@ -129,7 +129,7 @@ def lane_stride(formula: Load | Position, variable: Symbol) -> Dim | None:
 
 
 def merge_loops(loops: Iterable[Loop], indices: Sequence[Dim]) -> tuple[list[Loop], list[Symbol]]:
-    """Joins neighbours that every index walks as one. Gives the loops, and variables fixed at zero."""
+    """Joins neighbours that every index walks as one. Also gives the variables fixed at zero."""
     merged: list[Loop] = []
     fixed = []
     for loop in loops:

@@ -83,7 +83,11 @@ class Fusion:
                 self.stored.add(value)
 
     def _anchor(self, op: Op) -> bool:
-        if op.kind not in WITH_EPILOGUE or op.result in self.stored:
+        if (
+            op.kind not in WITH_EPILOGUE
+            or op.result in self.stored
+            or not self._readings[op.result]
+        ):
             return False
         (root, route, _, repeated), *others = self._readings[op.result]
         if (
@@ -139,7 +143,7 @@ def _keeps_rows(view: Op) -> bool:
         return True
     if view.kind is ops.transpose:
         return bool(view.perm[-1] == x.rank - 1)
-    return view.steps[-1] == 1 if view.kind is ops.slice_ else x.shape[-1:] == view.shape[-1:]
+    return bool(view.steps[-1] == 1 if view.kind is ops.slice_ else x.shape[-1:] == view.shape[-1:])
 
 
 def _passed_on(reading: Reading, op: Op, position: int) -> Reading:

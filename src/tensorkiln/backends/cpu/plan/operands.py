@@ -17,9 +17,10 @@ from tensorkiln.backends.cpu.plan.storage import View
 from tensorkiln.ir import Dim, Op
 
 Epilogue = Callable[[Place], Assignment]
+Source = Callable[[Place], Load]
 
 
-def _load(view: View, place: Place) -> Load:
+def load(view: View, place: Place) -> Load:
     """Sizes of one stretch."""
     index = [0 if size == 1 else i for size, i in zip(view.shape, place, strict=True)]
     return Load(view.buffer, view.at(index))
@@ -41,7 +42,7 @@ def matmul(elements: Elements, op: Op, left: View, epilogue: Epilogue) -> Produc
         [loop for loop in loops if loop not in outer],
         [depth],
         column,
-        _load(left, (*place[:-1], depth.variable.dim)),
+        load(left, (*place[:-1], depth.variable.dim)),
         elements.at(right, right_place) if constant is None else Constants(right, constant),
         epilogue(place),
     )
@@ -52,7 +53,8 @@ def _window(op: Op, pixel: Place, taps: Place) -> Place:
     return (pixel[0], *(i * step + tap * dilation for i, step, tap, dilation in spatial))
 
 
-def conv(elements: Elements, op: Op, source: View, epilogue: Epilogue) -> Product:
+def conv(elements: Elements, op: Op, source: Source, epilogue: Epilogue) -> Product:
+    assert op.channels_last and set(op.pads) == {(0, 0)}, "the convolution was not lowered"
     filters = op.operands[1]
     features, channels = filters.shape[0] // op.groups, filters.shape[1]
     rows, pixel = elements.loops(op.result.shape[:-1])
@@ -69,7 +71,7 @@ def conv(elements: Elements, op: Op, source: View, epilogue: Epilogue) -> Produc
         rows,
         depth,
         column,
-        _load(source, (*_window(op, pixel, tuple(taps)), which * channels + channel)),
+        source((*_window(op, pixel, tuple(taps)), which * channels + channel)),
         elements.at(filters, (feature, channel, *taps))
         if constant is None
         else Constants((filters, op.groups), constant),
@@ -82,7 +84,7 @@ def is_depthwise(op: Op) -> bool:
 
 
 def depthwise(
-    context: Context, elements: Elements, op: Op, source: View, epilogue: Epilogue
+    context: Context, elements: Elements, op: Op, source: Source, epilogue: Epilogue
 ) -> Depthwise:
     filters = op.operands[1]
     (*lines, pixel, channel), place = elements.loops(op.result.shape)
@@ -92,8 +94,8 @@ def depthwise(
     else:
         by_tap = np.moveaxis(filters.constant[:, 0], 0, -1)
         view = View.dense(context.weights.plain((filters, "by tap"), by_tap), by_tap.shape)
-        weights = _load(view, (*tap_place, place[-1]))
-    seen = _load(source, (*_window(op, place[:-1], tap_place), place[-1]))
+        weights = load(view, (*tap_place, place[-1]))
+    seen = source((*_window(op, place[:-1], tap_place), place[-1]))
     step, dilation = op.strides[-1], op.dilations[-1]
     return Depthwise(lines, pixel, channel, taps, step, dilation, seen, weights, epilogue(place))
 
@@ -118,10 +120,10 @@ def attention(elements: Elements, op: Op, q: View, k: View, v: View, out: View) 
         key,
         depth,
         value_depth,
-        queries=_load(q, (*head, row, 0)),
-        keys=_load(k, (*head, column, 0)),
-        values=_load(v, (*head, column, 0)),
-        out=_load(out, (*head, row, 0)),
+        queries=load(q, (*head, row, 0)),
+        keys=load(k, (*head, column, 0)),
+        values=load(v, (*head, column, 0)),
+        out=load(out, (*head, row, 0)),
         masks=[elements.at(mask, (*head, column, row)) for mask in op.operands[3:]],
         scale=op.scale,
         fill=op.fill,

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from tensorkiln import ops
 from tensorkiln.backends.cpu import layers
-from tensorkiln.backends.cpu.kernels import ordered
+from tensorkiln.backends.cpu.kernels import bands, ordered
 from tensorkiln.backends.cpu.kernels.attention import attention_kernels
+from tensorkiln.backends.cpu.kernels.blocking import product_kernels
 from tensorkiln.backends.cpu.kernels.depthwise import depthwise_kernel
 from tensorkiln.backends.cpu.kernels.kernel import Context, Launch
 from tensorkiln.backends.cpu.kernels.loops import Nest, loop_kernel, serial_kernel
-from tensorkiln.backends.cpu.kernels.product import product_kernels
 from tensorkiln.backends.cpu.kernels.winograd import WinogradWriter
 from tensorkiln.backends.cpu.plan import operands
+from tensorkiln.backends.cpu.plan.chains import Chain, Stage, find_chains
 from tensorkiln.backends.cpu.plan.elements import (
     Elements,
     Place,
@@ -58,6 +60,12 @@ class _Block:
         self.fusion = Fusion(
             region, placed, self.placement.settled, program.uses, self.context.typical
         )
+        self.chains = {
+            chain.result: chain
+            for chain in find_chains(self.context, region, self.fusion, program.uses)
+        }
+        for chain in self.chains.values():
+            self.fusion.stored.difference_update(chain.inner_values)
         self.made: list[Step] = []
         self.origin = ""
 
@@ -68,7 +76,9 @@ class _Block:
                 continue
             self.origin = op.label
             homes = [self.placement.home(value) for value in op.results]
-            if op.regions or any(value.size != 0 for value in op.results):
+            if op.results[0] in self.chains:
+                self._chain(self.chains[op.result], *homes)
+            elif op.regions or any(value.size != 0 for value in op.results):
                 (_Block._fused if has_formula(op.kind) else _STEPS[op.kind])(self, op, *homes)
             self.stored.update(zip(op.results, homes, strict=True))
         for value, view in zip(self.region.results, self.results, strict=True):
@@ -146,34 +156,59 @@ class _Block:
             self._with_epilogue(anchor, home, op.result)
 
     def _with_epilogue(self, op: Op, home: View, root: Value | None = None) -> None:
-        result = op.result if root is None else root
-        source = self._rows_of(op.operands[0], BF16 if self._rounds_to_bf16(op) else None)
-        elements = self._elements()
-        elements.accumulated = op.result
-
-        def epilogue(place: Place) -> Assignment:
-            place = reshaped_place(place, op.result.shape, result.shape)
-            return Assignment(Load(home.buffer, home.at(place)), elements.at(result, place))
-
+        view = self._rows_of(op.operands[0], BF16 if self._rounds_to_bf16(op) else None)
+        elements, source = self._elements(), partial(operands.load, view)
+        stage = Stage(op, op.result if root is None else root)
+        epilogue = _epilogue(elements, stage, partial(operands.load, home))
         if op.kind is layers.winograd_conv:
-            layer = operands.winograd(elements, op, source, epilogue)
-            self._add(WinogradWriter(self.context, layer).launch())
-        elif op.kind is ops.conv and operands.is_depthwise(op):
-            depthwise = operands.depthwise(self.context, elements, op, source, epilogue)
-            self._add(depthwise_kernel(self.context, depthwise))
+            self._add(
+                WinogradWriter(
+                    self.context, operands.winograd(elements, op, view, epilogue)
+                ).launch()
+            )
+        elif op.kind is ops.matmul:
+            self._add(*product_kernels(self.context, operands.matmul(elements, op, view, epilogue)))
+        elif operands.is_depthwise(op):
+            self._add(
+                depthwise_kernel(
+                    self.context, operands.depthwise(self.context, elements, op, source, epilogue)
+                )
+            )
         else:
-            describe = operands.conv if op.kind is ops.conv else operands.matmul
-            self._add(*product_kernels(self.context, describe(elements, op, source, epilogue)))
+            self._add(*product_kernels(self.context, operands.conv(elements, op, source, epilogue)))
 
     def _rounds_to_bf16(self, op: Op) -> bool:
         """The instruction takes pairs along the depth, from weights packed beforehand."""
         weights = op.operands[1].constant
         if not self.context.options.bf16 or weights is None or weights.dtype != F32:
             return False
-        return (
-            op.kind is not layers.winograd_conv
-            and weights.shape[1 if op.kind is ops.conv else -2] % 2 == 0
-        )
+        return bool(weights.shape[-2 if op.kind is ops.matmul else 1] % 2 == 0)
+
+    def _chain(self, chain: Chain, home: View) -> None:
+        first, middle = chain.before or chain.middle, chain.middle.op
+        self.origin = middle.label
+        source: operands.Source = partial(operands.load, self._rows_of(first.op.operands[0]))
+        target: operands.Source = partial(operands.load, home)
+        elements, dtype, before, after = self._elements(), home.buffer.dtype, None, None
+        if chain.before:
+            lines = (self.context.typical(middle.operands[1].shape[2]) - 1) * middle.dilations[
+                0
+            ] + 1
+            wide = bands.Ring(dtype, lines, *middle.operands[0].shape[2:])
+            pads = chain.pad.pads[1:3] if chain.pad else ((0, 0), (0, 0))
+            epilogue = _epilogue(
+                elements, first, lambda at: wide.at(at[1] + pads[0][0], at[2] + pads[1][0], at[3])
+            )
+            before = bands.Before(operands.conv(elements, first.op, source, epilogue), wide, pads)
+            source = wide.load
+        if chain.after:
+            line = bands.Ring(dtype, 1, *middle.result.shape[2:])
+            epilogue = _epilogue(elements, chain.after, target)
+            after = bands.After(operands.conv(elements, chain.after.op, line.load, epilogue), line)
+            target = line.load
+        epilogue = _epilogue(elements, chain.middle, target)
+        layer = operands.depthwise(self.context, elements, middle, source, epilogue)
+        self._add(bands.band_kernel(self.context, before, layer, middle.strides[0], after))
 
     def _attention(self, op: Op, home: View) -> None:
         q, k, v = map(self._rows_of, op.operands[:3])
@@ -238,6 +273,16 @@ class _Block:
         ]
         body = self._loop_body(op, carried, rows)
         self.made.append(Repeat(counter, op.length, body))
+
+
+def _epilogue(elements: Elements, stage: Stage, target: operands.Source) -> operands.Epilogue:
+    elements.accumulated.add(stage.op.result)
+
+    def assignment(place: Place) -> Assignment:
+        place = reshaped_place(place, stage.op.result.shape, stage.result.shape)
+        return Assignment(target(place), elements.at(stage.result, place))
+
+    return assignment
 
 
 _STEPS: dict[OpKind, Callable[..., None]] = {

@@ -1,0 +1,75 @@
+import os
+import signal
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from native_support import native, tensor, weights
+
+from tensorkiln import ops
+from tensorkiln.errors import InputError
+from tensorkiln.ir.types import BOOL
+
+
+@pytest.fixture(scope="module")
+def program():
+    def build(b, x):
+        return b.matmul(b.tanh(b.matmul(x, weights(b, 64, 300))), weights(b, 300, 20))
+
+    return native(build, tensor("n", 64), threads=3).check(n=200)
+
+
+def run(program, x):
+    out = np.empty((len(x), 20), np.float32)
+    program.executable.bind((len(x),))((x, out))
+    return out
+
+
+def test_many_python_threads_with_different_sizes(program):
+    inputs = [program.inputs(seed, n=50 + 31 * seed)[0] for seed in range(8)]
+    expected = [run(program, x) for x in inputs]
+
+    def repeat(case):
+        return all(np.array_equal(run(program, inputs[case]), expected[case]) for _ in range(100))
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(repeat, range(8)))
+
+
+def test_sleeping_threads_wake(program):
+    for _ in range(3):
+        time.sleep(0.05)
+        program.check(n=300)
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads as Linux does")
+def test_a_forked_child_gets_threads_of_its_own(program):
+    (x,) = program.inputs(n=300)
+    expected = run(program, x)
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        child = os.fork()
+    if child == 0:
+        right = np.array_equal(run(program, x), expected)
+        os._exit(0 if right and len(os.listdir("/proc/self/task")) == 3 else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_ctrl_c_ends_an_endless_loop():
+    def build(b, going, x):
+        with b.nested() as body:
+            body.results = [going, b.neg(b.parameter(x.type))]
+        return b.emit_all(ops.while_, going, x, regions=[body])
+
+    program = native(build, tensor(dtype=BOOL), tensor(3))
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        program(np.array(True), np.ones(3, np.float32))
+    program.check(np.array(False), np.ones(3, np.float32))
+
+
+def test_sizes_that_no_memory_could_hold_are_refused(program):
+    with pytest.raises(InputError, match="more memory"):
+        program.executable.bind((2**60,))
