@@ -36,6 +36,7 @@ def custom(op: Op, *arrays: Array) -> Any:
     """Keeps the source's `name`, `domain`, result `types` and `attributes`, as (name, value) pairs.
 
     `kernel` is a function from arrays to a list of arrays, or None. With `pure` it has no effects.
+    `absent` lists the positions of the source's operands that were left out.
     """
     if op.kernel is None:
         raise UnsupportedError(f"{op.label}: the op {op.name} has no kernel")
@@ -67,6 +68,7 @@ def emit_custom(
         domain=call.domain,
         types=results,
         attributes=[pair for pair in call.attributes.items() if _is_plain(pair[1])],
+        absent=[position for position, value in enumerate(call.operands) if value is None],
         kernel=kernel,
         pure=pure,
         defines=defines,

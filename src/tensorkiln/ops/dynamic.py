@@ -1,15 +1,17 @@
-"""Primitives whose results have a size that depends on data. It is their one symbol."""
+"""Primitives whose results have sizes that depend on data: the symbols in `defines`."""
 
 from __future__ import annotations
 
+import io
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensorkiln.errors import RunError
 from tensorkiln.ir import Array, Op, OpKind, TensorType, Value
-from tensorkiln.ir.types import BOOL, I64
+from tensorkiln.ir.types import BOOL, I64, U8
 from tensorkiln.ops.define import common_dtype, expect, primitive, widened
 from tensorkiln.ops.folding import run_primitive
 
@@ -54,3 +56,22 @@ def unique(op: Op, x: Array) -> list[Array]:
     _, firsts, inverse, counts = np.unique(keys, True, True, True, axis=0)
     order = np.arange(len(firsts)) if op.sorted else np.argsort(firsts)
     return [firsts[order], np.argsort(order)[inverse.reshape(-1)], counts[order]]
+
+
+def _image_type(op: Op) -> TensorType:
+    height, width = op.defines
+    return TensorType(common_dtype(op.operands, [U8]), (height.dim, width.dim, op.channels))
+
+
+@primitive(_image_type)
+def decode_image(op: Op, stream: Array) -> Array:
+    """The pixels of an image file: grey if there is one of `channels`, else red, green and blue."""
+    from PIL import Image
+
+    formats = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
+    try:
+        with Image.open(io.BytesIO(stream.tobytes()), formats=formats) as image:
+            pixels = np.asarray(image.convert("L" if op.channels == 1 else "RGB"))
+    except (OSError, ValueError, Image.DecompressionBombError):
+        raise RunError(f"{op.label}: the bytes are not an image that can be decoded") from None
+    return pixels.reshape(*pixels.shape[:2], op.channels)

@@ -61,8 +61,11 @@ def softmax(op: Op, b: Builder) -> Value:
 def log_softmax(op: Op, b: Builder) -> Value:
     x = b.widen(op.operands[0])
     shifted = b.sub(x, b.reduce("max", x, op.axes, keepdims=True))
-    total = b.reduce("sum", b.exp(shifted), op.axes, keepdims=True)
-    return b.cast(b.sub(shifted, b.log(total)), op.result.dtype)
+    # Beside the largest term, which is one, a tiny sum of the others would be rounded away.
+    largest = b.equal(shifted, 0)
+    others = b.reduce("sum", b.select(largest, 0, b.exp(shifted)), op.axes, keepdims=True)
+    ties = b.sub(b.reduce("sum", b.cast(largest, x.dtype), op.axes, keepdims=True), 1)
+    return b.cast(b.sub(shifted, b.emit(ew.log1p, b.add(others, ties))), op.result.dtype)
 
 
 def _unit_power(op: Op, b: Builder, x: Value) -> Value:

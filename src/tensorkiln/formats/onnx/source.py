@@ -139,6 +139,7 @@ def parse(source: Path | onnx.ModelProto) -> SourceModel:
     metadata = {
         **{name: getattr(model, name) for name in fields},
         "opset": opsets.get(""),
+        "opsets": opsets,
         "graph_name": model.graph.name,
         "graph_doc_string": model.graph.doc_string,
         "props": {entry.key: entry.value for entry in model.metadata_props},
