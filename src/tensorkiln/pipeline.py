@@ -17,8 +17,9 @@ from tensorkiln.backends.arguments import quoted
 from tensorkiln.backends.cpu.options import Options
 from tensorkiln.backends.cpu.system import physical_cores
 from tensorkiln.backends.cpu.target import host_target
-from tensorkiln.backends.program import Compiled, Program, Variant
+from tensorkiln.backends.program import Program
 from tensorkiln.backends.signature import Signature
+from tensorkiln.backends.versions import Compiled, Versions
 from tensorkiln.cache import keys
 from tensorkiln.cache.store import Store
 from tensorkiln.errors import KilnError, ModelError, UnsupportedError
@@ -131,8 +132,9 @@ def compile(
     if origin and store.limit and not CUSTOM_OPS and not _passes_are_steered():
         key = keys.key("model", origin.read_with(shapes=shapes).content, options)
         if found := stored.load_module(store, key):
-            specialise = functools.partial(_late_variant, source, origin, shapes, build)
-            return Program(found, specialise, *found.signature.specs())
+            inputs, outputs = found.signature.specs()
+            reread = functools.partial(_read_late, source, origin, shapes)
+            return Program(Versions(found, inputs, reread, build), outputs)
         shortcut = key, origin
     return _program(read(), build, functools.partial(build, shortcut=shortcut))
 
@@ -259,31 +261,25 @@ def _optimized(module: Module) -> Module:
 def _program(
     module: Module,
     build: Callable[[Module], Compiled],
-    build_first: Callable[[Module], Compiled] | None = None,
+    build_general: Callable[[Module], Compiled] | None = None,
 ) -> Program:
     _refuse_unknown_ops(module)
-    specialise = functools.partial(_specialised, module.reread, build)
-    variant = module.pending or (build_first or build)(module)
-    return Program(variant, specialise, module.inputs, module.outputs)
+    general = module.pending or (build_general or build)(module)
+    reread = functools.partial(_reread, module.reread)
+    return Program(Versions(general, module.inputs, reread, build), module.outputs)
 
 
-def _specialised(
-    reread: Callable[[Facts], Module] | None, build: Callable[[Module], Compiled], facts: Facts
-) -> Variant:
+def _reread(reread: Callable[[Facts], Module] | None, facts: Facts) -> Module:
     if reread is None:
         raise UnsupportedError("the graph has no source to read again for these inputs")
     module = reread(facts)
     _refuse_unknown_ops(module)
-    return module.pending or build(module)
+    return module
 
 
-def _late_variant(
-    source: Graph | Source,
-    origin: Origin,
-    shapes: Shapes | None,
-    build: Callable[[Module], Compiled],
-    facts: Facts,
-) -> Variant:
+def _read_late(
+    source: Graph | Source, origin: Origin, shapes: Shapes | None, facts: Facts
+) -> Module:
     """For a program that came from the cache, and so has not read its model yet."""
     if isinstance(source, Graph):
         module = _current_module(source, shapes)
@@ -291,7 +287,7 @@ def _late_variant(
         module = _read(origin.path, shapes=shapes)
     else:
         raise ModelError(f"{origin.path} has changed since it was compiled")
-    return _specialised(module.reread, build, facts)
+    return _reread(module.reread, facts)
 
 
 def _interpreted(module: Module) -> Compiled:

@@ -26,6 +26,8 @@ X = normal(2, 2000)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("KILN_CACHE_SIZE")
+    # An editor that saves during the tests must not fail them.
+    monkeypatch.setattr(keys, "_compiler_stamps", lambda: keys._COMPILER_AT_IMPORT)
     return tmp_path / "cache"
 
 
@@ -71,9 +73,9 @@ def test_a_warm_process_imports_no_compiler(model):
     save_scaler(model)
     tk.compile(model)
     code = f"""
-import sys, numpy, tensorkiln
+import sys, numpy, tensorkiln.cli.commands
 tensorkiln.compile({str(model)!r})(numpy.ones((1, 2000)))
-heavy = ["onnx", "llvmlite.ir", "tensorkiln.passes", "tensorkiln.backends.cpu.compiler"]
+heavy = ["onnx", "ml_dtypes", "tensorkiln.passes", "tensorkiln.backends.cpu.compiler"]
 print([name for name in heavy if name in sys.modules])"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 

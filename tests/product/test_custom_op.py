@@ -58,10 +58,9 @@ def test_result_types_are_given_declared_or_found_by_running():
     assert_same(tk.compile(model)(X), expected)
 
 
-@pytest.mark.parametrize(("pure", "calls"), [(False, ["a", "b", "b"]), (True, ["a", "b"])])
-def test_effects_are_kept_in_order_unless_pure(pure, calls):
+def test_effects_are_kept_and_in_order():
     seen = []
-    tk.custom_op("Log", host=True, pure=pure)(lambda x, tag: seen.append(tag) or x)
+    tk.custom_op("Log", host=True)(lambda x, tag: seen.append(tag) or x)
     model = parse_model("""
         g (float[n] x) => (y) {
             deep = Exp(x)
@@ -71,7 +70,17 @@ def test_effects_are_kept_in_order_unless_pure(pure, calls):
             y = Sum(a, b, c)
         }""")
     assert_same([tk.compile(model)(X)], [np.exp(X) + 2 * X])
-    assert (sorted(seen) if pure else seen) == calls
+    assert seen == ["a", "b", "b"]
+
+
+@pytest.mark.parametrize(("pure", "calls"), [(False, 2), (True, 1)])
+def test_only_a_pure_op_on_constants_is_folded(pure, calls):
+    seen = []
+    tk.custom_op("Log", host=True, pure=pure)(lambda x: seen.append(1) or x)
+    text = "g (float[n] x) => (y) <float c = {2}> { a = local.Log(c) y = Mul(x, a) }"
+    program = tk.compile(parse_model(text))
+    assert_same([program(X), program(X)], [2 * X, 2 * X])
+    assert len(seen) == calls
 
 
 def test_only_the_named_op_is_replaced_and_only_once():
@@ -126,7 +135,7 @@ def test_style_candy(test_data):
     runpy.run_path(LEGACY_OPS)
     # It is fully convolutional, and a smaller picture takes a fiftieth of the time.
     del model.graph.value_info[:]
-    for value in (*model.graph.input, *model.graph.output):
+    for value in (model.graph.input[0], *model.graph.output):
         for size in value.type.tensor_type.shape.dim[2:]:
             size.dim_value = 96
     feeds = {"inputImage": np.abs(normal(1, 3, 96, 96)) * 80}

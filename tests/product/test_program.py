@@ -10,7 +10,7 @@ import pytest
 from onnx_support import assert_same, normal, parse_model, run_ort
 
 import tensorkiln as tk
-from tensorkiln.backends import program as program_module
+from tensorkiln.backends import program as program_module, versions
 from tensorkiln.backends.host import HostModule
 
 LOOKUP = parse_model("""
@@ -159,18 +159,21 @@ def test_scalars_and_empty_inputs(backend):
 
 
 def test_sizes_that_break_an_assumption_get_a_specialisation(backend, monkeypatch):
-    monkeypatch.setattr(program_module, "KEPT_SPECIALISATIONS", 2)
+    monkeypatch.setattr(versions, "KEPT_SPECIALISATIONS", 1)
     model = parse_model("g (float[n] a, float[m] b) => (y) { y = Add(a, b) }")
     program = tk.compile(model, backend=backend)
-    for n, m in [(3, 3), (3, 1), (1, 4), (5, 1), (3, 1)]:
+    for n, m, kept in [(3, 3, 0), (3, 1, 1), (5, 1, 1), (1, 4, 1), (3, 1, 1)]:
         assert_agrees(program, model, {"a": normal(n), "b": normal(m, seed=1)})
-    assert len(program._specialisations) == 2
+        assert len(program._versions.special) == kept
+    assert program._versions.dropped == 2
     with pytest.raises(tk.KilnError, match=r"'a' has the shape \[n\] = \[3\]; .*\[m\] = \[2\]"):
         program(normal(3), normal(2))
 
 
 def test_one_name_for_two_sizes(lookup, backend):
-    assert lookup(X, [1, 1, 2])[1].tolist() == [20, 20, 30]
+    for count in (3, 4, 5):
+        assert lookup(X, [1] * count)[1].tolist() == [20] * count
+    assert len(lookup._versions.special) == 1
     model = parse_model("g (float[n] a, float[n] b) => (y) { y = Add(a, b) }")
     with pytest.raises(tk.KilnError, match=r"'b' has the shape \[2\].* n is 3 in input 'a'"):
         tk.compile(model, backend=backend)(normal(3), normal(2))
@@ -217,6 +220,12 @@ def test_lists_of_tensors_go_in_and_out(backend):
     assert not np.shares_memory(ys[1], x)
 
 
+def test_a_pending_model_takes_lists_too():
+    model = parse_model("g (seq(float[2]) xs, float[] x) => (ys) { ys = SequenceInsert(xs, x) }")
+    ys = tk.compile(model, backend="reference")([[1, 2]], [3, 4])
+    assert [y.tolist() for y in ys] == [[1, 2], [3, 4]]
+
+
 DATA_DEPENDENT = parse_model("""
     g (float[n] x) => (y) <float[2, 1] w = {2, 3}> {
         kept = Relu(x)
@@ -255,7 +264,7 @@ def test_fuel_moves_ops_to_the_host_without_changing_answers(monkeypatch):
     for fuel in ("0", "2", "2", "99"):
         monkeypatch.setenv("KILN_CLUSTER_FUEL", fuel)
         program = tk.compile(DATA_DEPENDENT)
-        assert isinstance(program._general, HostModule)
+        assert isinstance(program._versions.general, HostModule)
         assert_agrees(program, DATA_DEPENDENT, {"x": normal(9)})
         counts.append(len(program.host_ops))
     assert counts[0] - 2 == counts[1] == counts[2] and counts[3] == 1

@@ -37,7 +37,7 @@ def custom_op(
 
     For a host op, `returns` takes the same arguments as a decomposition, and gives `(dtype, shape)`
     or a list of those; None in a shape is a size found by running. `pure` allows calls to be
-    merged, dropped, or made once while compiling.
+    reordered, dropped, or made once while compiling.
     """
     if not isinstance(name, str) or not name:
         raise KilnError("custom_op needs the name of an op, as in @custom_op('Crop')")

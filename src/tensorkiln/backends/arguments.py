@@ -9,11 +9,16 @@ import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.ir import Array, DType
-from tensorkiln.ir.types import BF16, F32, F64, FLOATS, format_shape
+from tensorkiln.ir.types import F32, F64, format_shape
 
 
 def quoted(names: Collection[Any]) -> str:
     return ", ".join(map(repr, names)) or "none"
+
+
+def is_float(dtype: DType) -> bool:
+    """By name, since the package that defines bfloat16 is slow to import."""
+    return dtype.kind == "f" or dtype.name == "bfloat16"
 
 
 def in_order(given: Mapping[str, Any], names: Sequence[str]) -> tuple[Any, ...]:
@@ -52,14 +57,14 @@ def dense(array: Array) -> Array:
 def _converted(name: str, array: Array, dtype: DType, *, typed: bool) -> Array:
     """Python's own numbers are not `typed`: they state no precision that rounding would lose."""
     wrong = f"input {name!r} must be {dtype.name}, not {array.dtype.name}"
-    is_float = array.dtype.kind == "f" or array.dtype == BF16
-    if not is_float and array.dtype.kind not in "iub":
+    from_float = is_float(array.dtype)
+    if not from_float and array.dtype.kind not in "iub":
         raise InputError(f"{wrong}: pass an array or nested lists of numbers")
-    if is_float and dtype not in FLOATS and (typed or array.size):
+    if from_float and not is_float(dtype) and (typed or array.size):
         raise InputError(f"{wrong}: convert it with astype if that is what you mean")
     with np.errstate(all="ignore"):
         result = array.astype(dtype)
-        if is_float and (not typed or (array.dtype.name == F64.name and dtype == F32)):
+        if from_float and (not typed or (array.dtype.name == F64.name and dtype == F32)):
             changed = np.isinf(result) & ~np.isinf(array)
         else:
             # A round trip alone misses a sign that wraps there and back.
@@ -80,27 +85,35 @@ def as_list(name: str, given: Any, dtype: DType) -> list[Array]:
 
 
 def output_buffers(
-    out: Mapping[str, Any], names: Sequence[str], arguments: Mapping[str, Any]
+    out: Mapping[str, Any], names: Sequence[str], input_names: Sequence[str], inputs: Sequence[Any]
 ) -> list[Array | None]:
     """The buffer for each output, if any, once it is known to be safe to write to."""
-    if not isinstance(out, Mapping):
+    if type(out) is not dict and not isinstance(out, Mapping):
         raise InputError(f"out must be a dict of arrays by name; the outputs are {quoted(names)}")
-    taken = [
-        (f"input {name!r}", array)
-        for name, given in arguments.items()
-        for array in (given if isinstance(given, (list, tuple)) else [given])
-        if isinstance(array, np.ndarray)
-    ]
     for name, buffer in out.items():
         if name not in names:
             raise InputError(f"the model has no output {name!r}; the outputs are {quoted(names)}")
         if not isinstance(buffer, np.ndarray) or not buffer.flags.carray:
             raise InputError(f"out[{name!r}] must be a writable, C-contiguous, aligned array")
-        for owner, other in taken:
-            if np.may_share_memory(buffer, other) and np.shares_memory(buffer, other):
-                raise InputError(f"out[{name!r}] shares memory with {owner}: give it its own")
-        taken.append((f"out[{name!r}]", buffer))
+        for position, given in enumerate(inputs):
+            if _overlap(buffer, given):
+                raise InputError(
+                    f"out[{name!r}] shares memory with input {input_names[position]!r}"
+                )
+        for other, earlier in out.items():
+            if other == name:
+                break
+            if _overlap(buffer, earlier):
+                raise InputError(f"out[{name!r}] shares memory with out[{other!r}]")
     return [out.get(name) for name in names]
+
+
+def _overlap(buffer: Array, given: Any) -> bool:
+    if isinstance(given, np.ndarray):
+        if buffer.flags.owndata and given.flags.owndata:
+            return buffer is given
+        return np.shares_memory(buffer, given)
+    return isinstance(given, (list, tuple)) and any(_overlap(buffer, item) for item in given)
 
 
 def check_buffer(name: str, buffer: Array, shape: tuple[int, ...], dtype: DType) -> Array:

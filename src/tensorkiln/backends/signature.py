@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from tensorkiln.errors import InputError, RunError
-from tensorkiln.ir import Check, Dim, DType, Module, Symbol, TensorType, Type, dims
+from tensorkiln.ir import Check, Dim, DType, Module, Symbol, TensorType, Type, dims, types
 from tensorkiln.ir.graph import TensorSpec, public_size
-from tensorkiln.ir.types import DTYPES, format_shape
+from tensorkiln.ir.types import format_shape
 
 # No address space is larger, and products of sizes below this do not overflow in native code.
 _LARGEST_BYTES = 2**56
@@ -19,6 +21,10 @@ _LARGEST_SIZE = 2**60
 
 class UnmetAssumption(InputError):
     """The arguments break an equality of sizes. A module read for their shapes may take them."""
+
+    def __init__(self, message: str, read_inputs: Sequence[int] = ()) -> None:
+        super().__init__(message)
+        self.read_inputs = read_inputs
 
 
 @dataclass(frozen=True)
@@ -69,21 +75,21 @@ class Signature:
                             f"be {format_shape(_public(type))}, and {symbol.name} is "
                             f"{sizes[symbol]} in input {owner!r}"
                         )
+        read = [position for position, _ in self.reads]
         if conflict:
-            raise UnmetAssumption(conflict)
+            raise UnmetAssumption(conflict, read)
         for position, symbols in self.reads:
             for symbol, item in zip(symbols, arrays[position].ravel().tolist(), strict=True):
                 sizes[symbol] = int(min(max(item, symbol.low, -_LARGEST_SIZE), _LARGEST_SIZE))
         for left, right, message in self.checks:
             if dims.evaluate(left, sizes) != dims.evaluate(right, sizes):
-                raise UnmetAssumption(f"{message} ({self._describe(arrays)})")
+                raise UnmetAssumption(f"{message} ({self._describe(arrays, read)})", read)
         for name, type in self.outputs:
             if isinstance(type, TensorType) and dims.symbols(*type.shape) <= sizes.keys():
                 concrete_shape(f"output {name!r}", type, sizes)
         return sizes
 
-    def _describe(self, arrays: Sequence[Any]) -> str:
-        read = {position for position, _ in self.reads}
+    def _describe(self, arrays: Sequence[Any], read: Sequence[int]) -> str:
         parts = []
         for position, ((name, type), array) in enumerate(zip(self.inputs, arrays, strict=True)):
             if position in read:
@@ -116,7 +122,7 @@ class Signature:
     def from_json(cls, data: Mapping[str, Any]) -> Signature:
         def tensors(side: Sequence[Any]) -> tuple[tuple[str, Type], ...]:
             return tuple(
-                (name, TensorType(DTYPES[dtype], tuple(map(_decode, shape))))
+                (name, TensorType(_dtype(dtype), tuple(map(_decode, shape))))
                 for name, dtype, shape in side
             )
 
@@ -155,6 +161,10 @@ def concrete_shape(what: str, type: Type, sizes: Mapping[Symbol, int]) -> tuple[
 
 def too_large(what: str, shape: tuple[int, ...], dtype: DType) -> RunError:
     return RunError(f"{what} would be {dtype.name}{format_shape(shape)}: too large to allocate")
+
+
+def _dtype(name: str) -> DType:
+    return types.BF16 if name == "bfloat16" else np.dtype(name)
 
 
 def _shape(type: Type) -> tuple[Dim, ...]:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.backends.arguments import quoted
+from tensorkiln.backends.arguments import is_float, quoted
 from tensorkiln.ir import Array
-from tensorkiln.ir.types import BF16, F16, F64, FLOATS, format_shape
+from tensorkiln.ir.types import F64, format_shape
 from tensorkiln.tools.files import flattened
 
 TOLERANCE = 2e-3
-_LEAST_TOLERANCE = {F16: 1e-2, BF16: 5e-2}
+_LEAST_TOLERANCE = {"float16": 1e-2, "bfloat16": 5e-2}
 
 
 class Comparison(NamedTuple):
@@ -26,7 +26,7 @@ class Comparison(NamedTuple):
 
 def relative_error(actual: Array, expected: Array) -> float:
     """The largest difference as a share of the largest magnitude. Integers must be equal."""
-    if expected.dtype not in FLOATS:
+    if not is_float(expected.dtype):
         return 0.0 if np.array_equal(actual, expected) else math.inf
     actual, expected = actual.astype(F64), expected.astype(F64)
     finite = np.isfinite(expected)
@@ -50,7 +50,7 @@ def compare(
             return Comparison(math.inf, f"the output {name!r} is {given}, not {due}")
         error = relative_error(actual[name], wanted)
         largest = max(largest, error)
-        if not problem and error > max(tolerance, _LEAST_TOLERANCE.get(wanted.dtype, 0)):
+        if not problem and error > max(tolerance, _LEAST_TOLERANCE.get(wanted.dtype.name, 0)):
             amount = f" by {error:.2g} of its largest magnitude" if error < math.inf else ""
             problem = f"the output {name!r} differs{amount}"
     return Comparison(largest, problem)

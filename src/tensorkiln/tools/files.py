@@ -18,7 +18,7 @@ from tensorkiln.backends.arguments import quoted
 from tensorkiln.errors import InputError, KilnError
 from tensorkiln.ir import Array
 from tensorkiln.ir.graph import TensorSpec
-from tensorkiln.ir.types import BF16, F32
+from tensorkiln.ir.types import F32
 from tensorkiln.tools.images import ImageRecipe, read_image
 
 _ZIP_MAGIC = b"PK"
@@ -56,8 +56,9 @@ def read_inputs(
                     f"{path} holds {key!r}, which is not an input; the inputs are {quoted(by_name)}"
                 )
             # NumPy saves bfloat16 as two bytes with no type.
-            untyped = by_name[key].dtype == BF16 and array.dtype == np.dtype("V2")
-            inputs[key] = array.view(BF16) if untyped else array
+            dtype = by_name[key].dtype
+            untyped = dtype.name == "bfloat16" and array.dtype == np.dtype("V2")
+            inputs[key] = array.view(dtype) if untyped else array
     return inputs, notes
 
 
@@ -118,7 +119,7 @@ def read_npz(path: Path) -> dict[str, Array]:
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
     """`np.savez` takes names as keywords, so it fails on some. bfloat16 is written as float32."""
     arrays = {
-        name: array.astype(F32) if array.dtype == BF16 else array
+        name: array.astype(F32) if array.dtype.name == "bfloat16" else array
         for name, array in flattened(outputs).items()
     }
     if path.suffix.lower() == ".npy" and len(arrays) != 1:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorkiln.backends.arguments import is_float
 from tensorkiln.errors import InputError
 from tensorkiln.ir import Array
 from tensorkiln.ir.graph import TensorSpec
-from tensorkiln.ir.types import F32, FLOATS, format_shape
+from tensorkiln.ir.types import F32, format_shape
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _LAYOUTS = {2: ["HW"], 3: ["CHW", "HWC", "NHW"], 4: ["NCHW", "NHWC"]}
@@ -76,7 +77,7 @@ def read_image(path: Path, spec: TensorSpec, recipe: ImageRecipe) -> tuple[Array
         pixels, order = pixels[..., [2, 1, 0, 3][:channels]], "BGR" + order[3:]
 
     values = "from 0 to 255"
-    if spec.dtype in FLOATS:
+    if is_float(spec.dtype):
         if not {len(recipe.mean), len(recipe.std)} <= {1, channels}:
             raise InputError(f"--mean and --std take one number, or one for each of {channels}")
         mean, std = np.array(recipe.mean, F32), np.array(recipe.std, F32)

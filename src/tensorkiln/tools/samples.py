@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorkiln.backends.arguments import is_float
 from tensorkiln.errors import InputError
 from tensorkiln.ir import Array
 from tensorkiln.ir.graph import TensorSpec
-from tensorkiln.ir.types import FLOATS
 
 
 def sample_inputs(
@@ -31,7 +31,7 @@ def sample_inputs(
             size if isinstance(size, int) else batch if size in leading else length
             for size in declared or ()
         ]
-        if dtype in FLOATS:
+        if is_float(dtype):
             values: Array = random.random(shape, np.float32)
         else:
             values = random.integers(0, 2, shape) if varied and shape else np.ones(shape)
