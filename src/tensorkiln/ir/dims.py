@@ -203,7 +203,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def at_least(a: Dim, b: Dim) -> bool:
     """Whether `a >= b` is provable."""
-    return _nonnegative(a - b, depth=4)
+    return _nonnegative(a - b, depth=4, tried={})
 
 
 def differ(a: Dim, b: Dim) -> bool:
@@ -211,10 +211,44 @@ def differ(a: Dim, b: Dim) -> bool:
     return a != b and (at_least(a, b + 1) or at_least(b, a + 1))
 
 
-def _nonnegative(dim: Dim, depth: int) -> bool:
+def _nonnegative(dim: Dim, depth: int, tried: dict[tuple[Dim, int], bool]) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0 or depth == 0 or not isinstance(dim, Expr):
         return low >= 0
+    if (dim, depth) not in tried:
+        # A search that fails takes exponential time, and most that would have a counterexample.
+        refuted = any(_sample(dim, *point) < 0 for point in _SAMPLE_POINTS)
+        tried[dim, depth] = not refuted and _bounded_by_parts(dim, depth, tried)
+    return tried[dim, depth]
+
+
+_SAMPLE_POINTS = ((0, 0), (1, 0), (3, 0), (1009, 0), (1009, 1009), (3, 1009))
+
+
+def _sample(dim: Dim, size: int, index: int) -> float:
+    """The value for some choice of symbols, or NaN if that choice is not a legal one."""
+    result: float = 0
+    for factors, count in terms(dim).items():
+        term: float = count
+        for atom in factors:
+            if isinstance(atom, Compound):
+                a, b = _sample(atom.left, size, index), _sample(atom.right, size, index)
+                if a != a or b != b or (atom.kind == "div" and b == 0):
+                    return math.nan
+                term *= (
+                    a // b if atom.kind == "div" else min(a, b) if atom.kind == "min" else max(a, b)
+                )
+            elif isinstance(atom, Symbol) and atom.limit is not None:
+                if not (limit := _sample(atom.limit, size, index)) > 0:
+                    return math.nan
+                term *= min(index, limit - 1)
+            else:
+                term *= size
+        result += term
+    return result
+
+
+def _bounded_by_parts(dim: Expr, depth: int, tried: dict[tuple[Dim, int], bool]) -> bool:
     for factors, count in dim.terms.items():
         for position, atom in enumerate(factors):
             others = factors[:position] + factors[position + 1 :]
@@ -224,19 +258,21 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
             rest = dim - from_terms({factors: count})
             if isinstance(atom, Symbol):
                 if count < 0 and atom.limit is not None:
-                    return _nonnegative(rest + weight * (atom.limit - 1), depth)
+                    return _nonnegative(rest + weight * (atom.limit - 1), depth, tried)
                 continue
             assert isinstance(atom, Compound)
             if atom.kind != "div":
                 # A minimum is at most each of its sides, and equal to one of them.
                 quantifier = any if (atom.kind == "min") == (count < 0) else all
                 sides = (atom.left, atom.right)
-                if quantifier(_nonnegative(rest + weight * side, depth - 1) for side in sides):
+                if quantifier(
+                    _nonnegative(rest + weight * side, depth - 1, tried) for side in sides
+                ):
                     return True
             elif isinstance(atom.right, int) and atom.right > 0:
                 slack = atom.right - 1
                 worst = atom.left - (slack if count > 0 else 0)
-                if _nonnegative(rest * atom.right + weight * worst + slack, depth - 1):
+                if _nonnegative(rest * atom.right + weight * worst + slack, depth - 1, tried):
                     return True
     return False
 

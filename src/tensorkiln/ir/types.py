@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,13 +19,29 @@ BOOL = np.dtype("bool")
 I8, I16, I32, I64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 F16, F32, F64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
-BF16: DType = np.dtype(ml_dtypes.bfloat16)
-
-HALVES = frozenset([F16, BF16])
-FLOATS = HALVES | {F32, F64}
 INTEGERS = frozenset([I8, I16, I32, I64, U8, U16, U32, U64])
-NUMBERS = FLOATS | INTEGERS
-DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in NUMBERS | {BOOL}}
+
+# These need ml_dtypes, which is slow to import and which running a cached program does without.
+BF16: DType
+HALVES: frozenset[DType]
+FLOATS: frozenset[DType]
+NUMBERS: frozenset[DType]
+DTYPES: dict[str, DType]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name):
+        if name not in ("BF16", "HALVES", "FLOATS", "NUMBERS", "DTYPES"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import ml_dtypes
+
+        brain = np.dtype(ml_dtypes.bfloat16)
+        halves, floats = frozenset([F16, brain]), frozenset([F16, brain, F32, F64])
+        by_name = {dtype.name: dtype for dtype in floats | INTEGERS | {BOOL}}
+        globals().update(
+            BF16=brain, HALVES=halves, FLOATS=floats, NUMBERS=floats | INTEGERS, DTYPES=by_name
+        )
+        return globals()[name]
 
 
 def format_shape(shape: tuple[Dim | str | None, ...]) -> str:

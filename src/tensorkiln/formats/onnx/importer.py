@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.onnx import schemas, tensors
 from tensorkiln.formats.onnx.containers import Anything
 from tensorkiln.formats.onnx.needs import Incomplete
@@ -28,6 +28,7 @@ from tensorkiln.ops import Builder
 from tensorkiln.ops.custom import CustomCall, CustomRule, emit_custom, qualified_name
 
 _DEEPEST_CALL = 64
+_DEEPEST_TRIAL = 3
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Scope:
     arguments: Mapping[str, Any] = field(default_factory=dict)
     label: str | None = None
     depth: int = 0
+    nodes: Sequence[SourceNode] = ()
     used: Collection[str] = ()
 
     def opset(self, domain: str) -> int:
@@ -61,10 +63,11 @@ class Importer:
         self.b = Builder()
         self.narrow: dict[Value, DType] = {}
         self.counters: dict[Symbol, Value] = {}
+        self._trials = 0
 
     def run(self, scope: Scope, wanted: Sequence[str]) -> list[Anything]:
         """Emits what leads from the scope's values to those `wanted`."""
-        nodes = scope.graph.schedule(scope.values, wanted)
+        scope.nodes = nodes = scope.graph.schedule(scope.values, wanted)
         scope.used = {*wanted, *(name for node in nodes for name in node.reads)}
         origin = self.b.origin
         try:
@@ -88,6 +91,30 @@ class Importer:
         outer = node.scope
         scope = replace(outer, graph=graph, region=self.b.region, values=values, parent=outer)
         return self.run(scope, graph.outputs if wanted is None else wanted)
+
+    def could_continue(self, node: Node, condition: bool) -> bool:
+        """Whether the rest of the node's graph might type, were its one input this constant."""
+        if self._trials == _DEEPEST_TRIAL:
+            return True
+        outer, origin = node.scope, self.b.origin
+        checks = self.b.open_regions[0].checks
+        kept = len(checks)
+        self._trials += 1
+        try:
+            with self.b.nested() as region:
+                scope = replace(outer, region=region, values=dict(outer.values))
+                scope.values[node.source.inputs[0]] = self.b.constant(condition)
+                for source in outer.nodes[outer.nodes.index(node.source) :]:
+                    self._read_node(source, scope)
+        except ModelError:
+            return False
+        except (Incomplete, UnsupportedError):
+            return True
+        finally:
+            self._trials -= 1
+            self.b.origin = origin
+            del checks[kept:]
+        return True
 
     def lookup(self, scope: Scope, name: str, user: str) -> Any:
         holder: Scope | None = scope

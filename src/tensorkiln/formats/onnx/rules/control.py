@@ -48,13 +48,25 @@ def if_(node: Node, b: Builder, condition: Value) -> Sequence[Anything]:
         results = _both(b, condition, regions, sides)
     if results is None:
         try:
-            taken = bool(node.static(condition))
+            taken = _decide(node, b, condition)
         except NotStatic:
             reason = "its branches give different ranks or kinds of value, and data picks between"
             raise NotStatic(f"{node.label}: {reason} them") from None
         results = branch(taken)
     by_position = dict(zip(wanted, results, strict=True))
     return [by_position.get(position, Absent()) for position in range(node.output_count)]
+
+
+def _decide(node: Node, b: Builder, condition: Value) -> bool:
+    """The branch to go on with, when what follows depends on which it is."""
+    # PyTorch writes `squeeze(axis)` so, and what follows mostly takes only one of the two ranks.
+    if condition.constant is None and (known := b.known_sizes(condition)) is not None:
+        viable = [taken for taken in (True, False) if node.importer.could_continue(node, taken)]
+        if len(viable) == 1:
+            message = "these sizes pick the branch whose result the later ops cannot take"
+            b.require_equal(known[0], int(viable[0]), message)
+            return viable[0]
+    return bool(node.static(condition))
 
 
 def _both(

@@ -42,5 +42,8 @@ def count_ngrams(node: Node, b: Builder, x: Value) -> Value:
             counts = b.scatter_elements(counts, targets, hits, axis, "sum")
     binary, weighted = node.choice("mode", {"TF": (0, 0), "IDF": (1, 1), "TFIDF": (0, 1)})
     counts = b.minimum(counts, 1) if binary else counts
-    weights = node.attr("weights", ()) if weighted else ()
-    return b.mul(counts, b.constant(weights[:width], F32)) if weights else counts
+    if not weighted or "weights" not in node.attributes:
+        return counts
+    weights = np.zeros(width, F32)
+    weights[places] = node.attr("weights")
+    return b.mul(counts, b.constant(weights))
