@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-import ml_dtypes
-
 from tensorkiln import ops
 from tensorkiln.ir import DType, Op, OpKind, Shape, Value
-from tensorkiln.ir.types import FLOATS, HALVES
+from tensorkiln.ir.types import BF16, F16, F32, F64, FLOATS, HALVES
 
 VIEWS = (ops.reshape, ops.transpose, ops.broadcast, ops.slice_)
 PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose)
+SIGNIFICANT_BITS = {BF16: 8, F16: 11, F32: 24, F64: 53}
 _LONGEST_EPILOGUE = 12
 
 
@@ -67,7 +66,7 @@ def scaling(value: Value) -> tuple[Value, float] | None:
 def rounds_to(found: float, exact: float, dtype: DType) -> bool:
     """Whether `found` is `exact`, but for the rounding of the few constants it was made from."""
     roundings = 1.5 if dtype in HALVES else 4
-    return math.isclose(found, exact, rel_tol=roundings * float(ml_dtypes.finfo(dtype).eps))
+    return math.isclose(found, exact, rel_tol=roundings * 2.0 ** (1 - SIGNIFICANT_BITS[dtype]))
 
 
 def product_behind(value: Value) -> Op | None:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 
-import ml_dtypes
 import numpy as np
 
 from tensorkiln import ops
@@ -15,7 +14,7 @@ from tensorkiln.ir import Dim, DType, Op, OpKind, Value, dims
 from tensorkiln.ir.types import BOOL, FLOATS, HALVES, I64, INTEGERS
 from tensorkiln.ops import Builder
 from tensorkiln.ops.reduction import identity
-from tensorkiln.passes.matching import VIEWS, scalar, uniform
+from tensorkiln.passes.matching import SIGNIFICANT_BITS, VIEWS, scalar, uniform
 from tensorkiln.rewrite import Rewriter, Rules
 
 rules = Rules()
@@ -189,7 +188,7 @@ def _holds(wide: DType, narrow: DType) -> bool:
     if narrow in FLOATS:
         return wide in FLOATS and wide.itemsize > narrow.itemsize
     if wide in FLOATS:
-        return 8 * narrow.itemsize <= int(ml_dtypes.finfo(wide).nmant) + 1
+        return 8 * narrow.itemsize <= SIGNIFICANT_BITS[wide]
     return bool(np.can_cast(narrow, wide))
 
 

@@ -16,6 +16,8 @@ from tensorkiln.rewrite import Rules
 
 rules = Rules()
 
+_MOVEMENT = (ops.reshape, ops.transpose, ops.broadcast, ops.slice_, ops.concat, ops.pad)
+
 
 # A dequantized constant is four times the size, and no longer says how it was quantized.
 @rules.rule_where(lambda kind: kind not in (ops.constant, ops.dequantize))
@@ -45,6 +47,3 @@ def fold_empty_result(op: Op, b: Builder) -> Value | None:
     if 0 not in shape or not all(isinstance(size, int) for size in shape):
         return None
     return b.constant(np.empty(cast("tuple[int, ...]", shape), op.result.dtype))
-
-
-_MOVEMENT = (ops.reshape, ops.transpose, ops.broadcast, ops.slice_, ops.concat, ops.pad)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import ops
-from tensorkiln.ir import Op, Region, TensorType, Value, dims
+from tensorkiln.ir import Dim, Op, Region, Symbol, TensorType, Value, dims
 from tensorkiln.ir.traverse import copy_op, free_symbols
 from tensorkiln.ir.types import FLOATS, I64
 from tensorkiln.ops import Builder
@@ -32,7 +32,7 @@ def _inline(b: Builder, region: Region, arguments: Sequence[Value]) -> list[Valu
 
 def _stand_for(b: Builder, op: Op, values: Sequence[Value]) -> Sequence[Value] | None:
     """`values` as `op`'s results, with the symbols bound that `op` would have bound."""
-    sizes = {}
+    sizes: dict[Symbol | None, Dim] = {}
     for value, result in zip(values, op.results, strict=True):
         if isinstance(result.type, TensorType):
             sizes.update(zip(map(dims.as_symbol, result.shape), value.shape, strict=True))

@@ -51,7 +51,7 @@ def regroup_rows_before_matmul(op: Op, b: Rewriter) -> Value | None:
 @rules.rule_where(is_elementwise)
 def elementwise_before_reshape(op: Op, b: Rewriter) -> Value | None:
     shape = op.result.shape
-    views = (x.producer(ops.reshape) for x in op.operands if x.shape == shape)
+    views = (x.producer(ops.reshape) for x in op.operands if x.rank and x.shape == shape)
     sources = [view.operands[0] for view in views if view and product_behind(view.operands[0])]
     if not sources or not sources[0].rank or any(x.shape != sources[0].shape for x in sources):
         return None

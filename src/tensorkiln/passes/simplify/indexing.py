@@ -86,6 +86,8 @@ def gather_as_slice(op: Op, b: Builder) -> Value | None:
 
 def _box_of_points(indices: Value, shape: Shape) -> list[Run] | None:
     """The runs of which the indices list every combination, in row-major order."""
+    if (stack := indices.producer(ops.concat)) and stack.axis == indices.rank - 1:
+        return _box_of_columns(stack.operands, shape)
     array = indices.constant
     if array is None or not array.size:
         return None
@@ -100,6 +102,33 @@ def _box_of_points(indices: Value, shape: Shape) -> list[Run] | None:
         return None
     grid = np.stack(np.meshgrid(*columns, indexing="ij"), -1)
     return runs if np.array_equal(grid.reshape(points.shape), points) else None
+
+
+def _box_of_columns(columns: Sequence[Value], shape: Shape) -> list[Run] | None:
+    """As `_box_of_points`, for coordinates that are each stretched along the others' axes."""
+    runs, varying = [], list[int]()
+    for column, size in zip(columns, shape, strict=False):
+        stretched = column.producer(ops.broadcast)
+        source = stretched.operands[0] if stretched else column
+        if (array := source.constant) is None:
+            run, axes = _run(source, size), long_axes(source.shape)
+        else:
+            array = _without_repeats(array)
+            run = _constant_run(array, size) if isinstance(size, int) else None
+            axes = long_axes(array.shape)
+        if run is None or column.shape[-1] != 1:
+            return None
+        runs.append(run)
+        varying += axes
+    return runs if tuple(varying) == long_axes(columns[0].shape) else None
+
+
+def _without_repeats(array: Array) -> Array:
+    for axis in range(array.ndim):
+        first = array[(np.s_[:],) * axis + (np.s_[:1],)]
+        if (array == first).all():
+            array = first
+    return array
 
 
 def _box_of_elements(indices: Value, shape: Shape, axis: int) -> list[Run] | None:

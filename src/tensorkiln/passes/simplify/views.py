@@ -7,12 +7,13 @@ from tensorkiln.ir import Dim, Op, Value, dims
 from tensorkiln.ops.builder import Builder, Pads
 from tensorkiln.passes.axes import (
     inverse,
+    long_axes,
     moves_data,
     order_after_reshape,
     permuted,
     stretched_shape,
 )
-from tensorkiln.passes.matching import scalar
+from tensorkiln.passes.matching import scalar, unreshaped
 from tensorkiln.rewrite import Rewriter, Rules
 
 rules = Rules()
@@ -198,16 +199,29 @@ def merge_pads(op: Op, b: Rewriter) -> Value | None:
 
 @rules.rule(ops.conv)
 def pad_into_conv(op: Op, b: Rewriter) -> Value | None:
-    inner = op.operands[0].producer(ops.pad)
+    x = op.operands[0]
+    inner = unreshaped(x).producer(ops.pad)
     if inner is None or scalar(inner.operands[1]) != 0:
         return None
     pads = list(inner.pads)
+    if inner.result is not x:
+        # One-dimensional data is often given an axis of size one, for a two-dimensional op.
+        before, after = long_axes(inner.result.shape), long_axes(x.shape)
+        if permuted(inner.result.shape, before) != permuted(x.shape, after):
+            return None
+        if any(pair != (0, 0) for axis, pair in enumerate(pads) if axis not in before):
+            return None
+        moved = dict(zip(after, permuted(pads, before), strict=True))
+        pads = [moved.get(axis, (0, 0)) for axis in range(x.rank)]
+    shape = [size - low - high for size, (low, high) in zip(x.shape, pads, strict=True)]
     if (pads.pop(-1 if op.channels_last else 1), pads.pop(0)) != ((0, 0), (0, 0)):
         return None
     # A convolution with symbolic pads has no form in the formats that it may be written to.
     if not all(isinstance(count, int) for pair in pads for count in pair):
         return None
-    return b.again(op, inner.operands[0], op.operands[1], pads=_added(pads, op.pads))
+    return b.again(
+        op, b.reshape(inner.operands[0], shape), op.operands[1], pads=_added(pads, op.pads)
+    )
 
 
 def _added(a: Pads, b: Pads) -> Pads:

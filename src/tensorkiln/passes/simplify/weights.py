@@ -110,6 +110,14 @@ def scale_into_product(op: Op, b: Rewriter) -> Value | None:
     return _scale_and_shift(b, *affine, factors, None)
 
 
+@rules.rule(ops.neg)
+def negation_into_product(op: Op, b: Rewriter) -> Value | None:
+    affine = _affine(b, op.operands[0])
+    if affine is None or (vectors := _parameters(affine[0], [b.constant(-1.0)])) is None:
+        return None
+    return _scale_and_shift(b, *affine, vectors[0], None)
+
+
 @rules.rule(ops.batch_norm)
 def batch_norm_into_product(op: Op, b: Rewriter) -> Value | None:
     affine = _affine(b, op.operands[0])
