@@ -5,7 +5,7 @@ from __future__ import annotations
 from tensorkiln import ops
 from tensorkiln.ir import Op, Value
 from tensorkiln.passes.axes import inverse, stretched_shape
-from tensorkiln.passes.matching import is_elementwise, product_behind
+from tensorkiln.passes.matching import is_elementwise, product_behind, unreshaped
 from tensorkiln.rewrite import Rewriter, Rules
 
 rules = Rules()
@@ -48,17 +48,22 @@ def regroup_rows_before_matmul(op: Op, b: Rewriter) -> Value | None:
     return None if shape is None else b.again(add, result, b.reshape(bias, shape))
 
 
+def _from_product(value: Value) -> bool:
+    transpose = value.producer(ops.transpose)
+    return product_behind(transpose.operands[0] if transpose else value) is not None
+
+
 @rules.rule_where(is_elementwise)
 def elementwise_before_reshape(op: Op, b: Rewriter) -> Value | None:
     shape = op.result.shape
     views = (x.producer(ops.reshape) for x in op.operands if x.rank and x.shape == shape)
-    sources = [view.operands[0] for view in views if view and product_behind(view.operands[0])]
+    sources = [view.operands[0] for view in views if view and _from_product(view.operands[0])]
     if not sources or not sources[0].rank or any(x.shape != sources[0].shape for x in sources):
         return None
     operands = []
     for x in op.operands:
         own = stretched_shape(x.shape, shape, sources[0].shape)
-        if own is None or product_behind(x):
+        if own is None or _from_product(x):
             return None
         operands.append(b.emit(ops.reshape, x, shape=own))
     return b.emit(ops.reshape, b.again(op, *operands), shape=shape)
@@ -71,7 +76,7 @@ def elementwise_before_transpose(op: Op, b: Rewriter) -> Value | None:
     transpose = b.sole(variables[0], ops.transpose) if len(variables) == 1 else None
     if transpose is None or transpose.result.shape != op.result.shape:
         return None
-    if not product_behind(transpose.operands[0]):
+    if not product_behind(unreshaped(transpose.operands[0])):
         return None
     back = inverse(transpose.perm)
     operands = [b.transpose(x, back) if x.rank else x for x in op.operands]
