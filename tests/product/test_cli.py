@@ -40,6 +40,7 @@ class Outcome(NamedTuple):
 def kiln(tmp_path, monkeypatch, capsys):
     """Runs the command in this process, in a folder that holds sub.onnx and its inputs."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(display, "_QUIET_SECONDS", 10**6)
     monkeypatch.setattr("signal.signal", lambda *_: None)
     onnx.save(parse_model("g (float[n, 3] a, float[3] b) => (y) { y = Sub(a, b) }"), "sub.onnx")
     np.savez("in.npz", a=X, b=X[0])

@@ -34,6 +34,6 @@ def print_report(report: Mapping[str, Any]) -> None:
     print_table(rows, "<<")
     if kernels := report.get("kernels"):
         print()
-        cells = ["{ms:.3f}", "{share:.1%}", "{gflops:.1f}", "{kind}", "{kernel}", "{layer}"]
+        cells = ["{ms:.4f}", "{share:.1%}", "{gflops:.1f}", "{kind}", "{kernel}", "{layer}"]
         table = [[cell.format(**kernel) for cell in cells] for kernel in kernels]
         print_table([["ms", "share", "GFLOP/s", "kind", "kernel", "layer"], *table], ">>><<<")

@@ -12,7 +12,7 @@ from typing import Any
 
 from tensorkiln import progress
 
-_QUIET_SECONDS = 3
+_QUIET_SECONDS = 10
 
 
 def print_json(report: Any) -> None:

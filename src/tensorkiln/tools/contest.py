@@ -20,6 +20,8 @@ from tensorkiln.tools.timing import count_flops, time_calls
 
 Workload = Callable[[Run, Mapping[str, Array]], dict[str, Array]]
 
+_CRASHED = "its process crashed"
+
 # In a worker: the call that is timed.
 _call: Callable[[], dict[str, Array]]
 
@@ -53,14 +55,18 @@ def race(
             try:
                 entrants[engine] = pool.submit(_start, engine, setup, inputs, workload).result()
             except BrokenProcessPool:
-                entrants[engine].failure = "its process crashed"
+                entrants[engine].failure = _CRASHED
             if not entrants[engine].failure:
                 workers[engine] = pool
         order = list(workers)
         for done in range(rounds):
             progress.report("Timing", done / rounds)
             for engine in order:
-                entrants[engine].seconds += workers[engine].submit(_turn, seconds / rounds).result()
+                try:
+                    turn = workers[engine].submit(_turn, seconds / rounds)
+                    entrants[engine].seconds += turn.result()
+                except BrokenProcessPool:
+                    entrants[engine] = Entrant(failure=_CRASHED)
             order = order[1:] + order[:1]
     return entrants
 

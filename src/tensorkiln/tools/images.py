@@ -72,7 +72,10 @@ def read_image(path: Path, spec: TensorSpec, recipe: ImageRecipe) -> tuple[Array
         for size, own in zip((sizes["W"], sizes["H"]), image.size, strict=True)
     )
     image = image.convert(_MODES[channels]).resize((width, height), Image.Resampling.BILINEAR)
-    pixels, order = np.asarray(image).reshape(height, width, channels), _MODES[channels]
+    pixels, order = (
+        np.asarray(image).reshape(height, width, channels),
+        _MODES[channels].replace("L", "grey"),
+    )
     if recipe.bgr and channels > 1:
         pixels, order = pixels[..., [2, 1, 0, 3][:channels]], "BGR" + order[3:]
 

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.backends.arguments import is_float
+from tensorkiln.backends.signature import concrete_shape
 from tensorkiln.errors import InputError
-from tensorkiln.ir import Array
+from tensorkiln.ir import Array, TensorType
 from tensorkiln.ir.graph import TensorSpec
+from tensorkiln.ir.types import F64
 
 
 def sample_inputs(
@@ -31,6 +33,7 @@ def sample_inputs(
             size if isinstance(size, int) else batch if size in leading else length
             for size in declared or ()
         ]
+        concrete_shape(f"the input {name!r}", TensorType(F64, tuple(shape)), {})
         if is_float(dtype):
             values: Array = random.random(shape, np.float32)
         else:
