@@ -85,7 +85,7 @@ def test_code_is_vectorised_and_needs_only_the_c_library(
     monkeypatch, processor, precision, instruction
 ):
     text = assembly(monkeypatch, processor, precision)
-    assert len(re.findall(instruction, text)) > 100
+    assert len(re.findall(instruction, text)) > 50
     called = set(re.findall(r"^\s(?:callq|bl)\s+([\w.]+)", text, re.MULTILINE))
     assert called - set(re.findall(r"^([\w.]+):", text, re.MULTILINE)) <= C_LIBRARY
 

@@ -191,3 +191,34 @@ def test_depthwise_fused_with_its_neighbours(target, expand, project, window, st
 @pytest.mark.parametrize("columns", [1, 2, 3])
 def test_few_columns(target, columns):
     native(dense(columns), tensor("n", 203), target=target).check(n=1).check(n=29)
+
+
+@pytest.mark.parametrize(
+    ("filters", "attrs"),
+    [
+        ((200, 130, 3), {"pads": [(1, 1)]}),
+        ((150, 100, 5), {}),
+        ((100, 70, 11), {"dilations": (3,), "pads": [(15, 15)]}),
+        ((17, 19, 3, 39), {"strides": (2, 1), "pads": [(1, 1), (19, 19)]}),
+    ],
+)
+def test_winograd_along_one_axis(target, filters, attrs):
+    def build(b, x):
+        return b.conv(x, weights(b, *filters), channels_last=True, **attrs)
+
+    shape = (2, *[7] * (len(filters) - 3), "w", filters[1])
+    program = native(build, tensor(*shape), target=target, threads=2)
+    assert program.kinds.count("conv") >= 4
+    for width in (5, 6, 7, 131):
+        program.check(w=width)
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_one_hot_product_is_a_gather(dtype):
+    def build(b, ids):
+        one_hot = b.cast(b.equal(ids, b.constant(np.arange(5), ids.dtype)), F32)
+        return b.matmul(one_hot, weights(b, 5, 9))
+
+    program = native(build, tensor(8, 1, dtype=dtype))
+    assert "matmul" not in program.kinds
+    program.check(np.array([0, 4, 5, -1, 2, 2.5, 900, -0.5]).astype(dtype)[:, None])

@@ -11,10 +11,11 @@ from tensorkiln.backends.cpu.artifact import Artifact
 from tensorkiln.backends.cpu.codegen import python_entry, threads
 from tensorkiln.backends.cpu.codegen.function import Unit
 from tensorkiln.backends.cpu.entry import Runner, Slots, define_plan
-from tensorkiln.backends.cpu.kernels.kernel import Context, Typical
+from tensorkiln.backends.cpu.kernels.kernel import Context
 from tensorkiln.backends.cpu.options import Options
 from tensorkiln.backends.cpu.plan.memory import plan_workspace
 from tensorkiln.backends.cpu.plan.schedule import Scheduler
+from tensorkiln.backends.cpu.plan.sizes import Derived, Typical, name_compound_sizes
 from tensorkiln.backends.cpu.plan.storage import View
 from tensorkiln.ir import Dim, Region, Symbol, dims
 from tensorkiln.ir.traverse import free_symbols, symbols_in
@@ -31,7 +32,8 @@ def compile_region(region: Region, options: Options, progress: Progress | None =
         )
     )
     context = Context(options, Unit(options.target), Typical(region))
-    views = [View.temporary(value.dtype, value.shape) for value in tensors]
+    region, derived = name_compound_sizes(region)
+    views = [View.temporary(x.dtype, x.shape) for x in (*region.params, *region.results)]
     callers = [view.buffer for view in views]
 
     # Scheduling, LLVM and packing weights each take about a third of the time.
@@ -39,7 +41,7 @@ def compile_region(region: Region, options: Options, progress: Progress | None =
     third = max(len(region.ops), 1)
     steps = Scheduler(context, region).schedule(views, lambda done: report(done, 3 * third))
 
-    slots = Slots([*symbols, *callers])
+    slots = Slots([*symbols, *callers, *derived])
     runner = Runner(context, slots)
     run = runner.define(steps)
     order = plan_workspace(steps, set(callers), context.typical)
@@ -71,6 +73,8 @@ def compile_region(region: Region, options: Options, progress: Progress | None =
 
 def _formula(dim: Dim | dims.Atom, symbols: Sequence[Symbol]) -> Any:
     """A dimension as JSON, which a cached program can evaluate with none of the IR."""
+    if isinstance(dim, Derived):
+        return _formula(dim.definition, symbols)
     if isinstance(dim, Symbol):
         return ["size", symbols.index(dim)]
     if isinstance(dim, dims.Compound):

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import math
+
 from tensorkiln import ops
 from tensorkiln.backends.cpu import layers
-from tensorkiln.backends.cpu.kernels.kernel import Typical
 from tensorkiln.backends.cpu.kernels.winograd import best_tile
 from tensorkiln.backends.cpu.options import Options
+from tensorkiln.backends.cpu.plan.sizes import Typical
+from tensorkiln.backends.cpu.winograd_1d import best_split, split_convolution
 from tensorkiln.ir import Op, Region, Value, dims
 from tensorkiln.ir.types import F32
+from tensorkiln.passes.space_to_depth import space_to_depth
 from tensorkiln.rewrite import Rewriter, Rules
 
-CHANNELS_LAST = Rules()
+# A convolution of fewer channels is often a filter bank, whose small outputs must stay accurate.
+_FEWEST_CHANNELS = 8
+
+NORMALISE = Rules()
 
 
-@CHANNELS_LAST.rule(ops.conv)
+@NORMALISE.rule(ops.conv)
 def put_channels_last(op: Op, b: Rewriter) -> Value | None:
     x, filters = op.operands
     if op.channels_last:
@@ -23,7 +30,32 @@ def put_channels_last(op: Op, b: Rewriter) -> Value | None:
     return b.move_axis(result, x.rank - 1, 1)
 
 
+@NORMALISE.rule(ops.conv)
+def drop_idle_axes(op: Op, b: Rewriter) -> Value | None:
+    """Exporters write a 1-D convolution as a 2-D one, and kernels work along the last axis."""
+    x, filters = op.operands
+    spatial = range(x.rank - 2)
+    kept = [
+        i for i in spatial if (x.shape[i + 1], filters.shape[i + 2], *op.pads[i]) != (1, 1, 0, 0)
+    ]
+    if len(kept) in (0, len(spatial)):
+        return None
+    x = b.reshape(x, [x.shape[0], *(x.shape[i + 1] for i in kept), x.shape[-1]])
+    filters = b.reshape(filters, [*filters.shape[:2], *(filters.shape[i + 2] for i in kept)])
+    geometry = {
+        name: [op.attrs[name][i] for i in kept] for name in ("strides", "dilations", "pads")
+    }
+    return b.reshape(b.again(op, x, filters, **geometry), op.result.shape)
+
+
+def _adds_no_taps(op: Op) -> bool:
+    """Space-to-depth lengthens the runs of the sum, which pays unless it adds work too."""
+    sizes = [*op.operands[1].shape[2:], *(low for low, _ in op.pads)]
+    return all(size % op.strides[0] == 0 for size in sizes)
+
+
 def lower(region: Region, options: Options, typical: Typical) -> None:
+    space_to_depth(region, _adds_no_taps)
     rules = Rules(merge_duplicates=True)
 
     @rules.rule(ops.conv)
@@ -44,7 +76,9 @@ def lower(region: Region, options: Options, typical: Typical) -> None:
         plain = (op.strides, op.dilations, op.groups) == ((1, 1), (1, 1), 1)
         if not plain or filters.shape[2:] != (3, 3) or filters.constant is None:
             return None
-        if x.dtype != F32 or options.bf16 or 0 in (*filters.shape, *op.result.shape):
+        if x.dtype != F32 or options.bf16 or 0 in op.result.shape:
+            return None
+        if min(filters.constant.shape[:2]) < _FEWEST_CHANNELS:
             return None
         batch, height, width, features = map(typical, op.result.shape)
         tile = best_tile(options.target, batch, height, width, typical(x.shape[-1]), features)
@@ -54,6 +88,19 @@ def lower(region: Region, options: Options, typical: Typical) -> None:
         pads = [(low, high + dims.round_up(size, tile) - size) for size, (low, high) in sizes]
         x = b.pad(x, [(0, 0), *pads, (0, 0)])
         return b.emit(layers.winograd_conv, x, filters, tile=tile, shape=op.result.shape)
+
+    @rules.rule(ops.conv)
+    def use_winograd_along_rows(op: Op, b: Rewriter) -> Value | None:
+        x, filters = op.operands
+        if filters.constant is None or op.groups > 1 or op.strides[-1] > 1 or x.dtype != F32:
+            return None
+        features, channels, *others, window = filters.constant.shape
+        if window < 3 or min(channels, features) < _FEWEST_CHANNELS or options.bf16:
+            return None
+        lines, width = typical(dims.product(op.result.shape[:-2])), typical(op.result.shape[-2])
+        depth = channels * math.prod(others)
+        split = best_split(options.target, lines, width, window, depth, channels, features)
+        return split and split_convolution(b, op, split)
 
     @rules.rule(ops.conv)
     def pad_beforehand(op: Op, b: Rewriter) -> Value | None:

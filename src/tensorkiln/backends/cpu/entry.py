@@ -10,6 +10,7 @@ from tensorkiln.backends.cpu.codegen import indices, threads
 from tensorkiln.backends.cpu.codegen.code import Code
 from tensorkiln.backends.cpu.codegen.function import POINTER, Reg, Unit
 from tensorkiln.backends.cpu.kernels.kernel import Context, Launch
+from tensorkiln.backends.cpu.plan.sizes import Derived
 from tensorkiln.backends.cpu.plan.steps import Branch, Repeat, Step, While
 from tensorkiln.backends.cpu.plan.storage import Buffer, View, Weight
 from tensorkiln.ir import Check, Dim, Symbol
@@ -40,11 +41,11 @@ class _Entry(Code):
     def __init__(self, unit: Unit, slots: Slots) -> None:
         super().__init__(unit, [POINTER], I64)
         self.frame, self.slots = self.params[0], slots
-        self.counters: dict[Symbol, Reg] = {}
+        self.computed: dict[Symbol, Reg] = {}
 
     def resolve(self, symbol: Symbol) -> Reg:
-        if symbol in self.counters:
-            return self.counters[symbol]
+        if symbol in self.computed:
+            return self.computed[symbol]
         return self.pure(
             I64, 1, f"load i64, {self.element(self.frame, I64, self.slots.words[symbol])}"
         )
@@ -105,7 +106,7 @@ class Runner(_Entry):
 
     def _repeat(self, step: Repeat) -> None:
         with self.loop(0, self.index(step.length)) as counter:
-            self.counters[step.counter] = counter
+            self.computed[step.counter] = counter
             self.set_word(self.frame, self.slots.of(step.counter), counter)
             self._steps(step.body)
             self._poll(counter)
@@ -162,15 +163,18 @@ def define_plan(unit: Unit, slots: Slots, order: Mapping[Buffer, Sequence[Buffer
     """
     k = _Entry(unit, slots)
     frame = k.frame
+    for size in [key for key in slots.words if isinstance(key, Derived)]:
+        k.computed[size] = k.index(size.definition)
+        k.set_word(frame, slots.of(size), k.computed[size])
 
     weights = [key for key in slots.words if isinstance(key, Weight)]
     table = k.symbol(unit.table([n for w in weights for n in (slots.of(w), w.offset)]))
     with k.loop(0, 2 * len(weights), 2) as i:
         k.set_word(frame, k.word(table, i), k.word(frame, Frame.WEIGHTS) + k.word(table, i + 1))
 
-    for size in dict.fromkeys(buffer.bytes for buffer in order):
-        rounded = (k.maximum(k.index(size), 0) + (ALIGNMENT - 1)) & -ALIGNMENT
-        k.set_word(frame, slots.of(("size", size)), rounded)
+    for count in dict.fromkeys(buffer.bytes for buffer in order):
+        rounded = (k.maximum(k.index(count), 0) + (ALIGNMENT - 1)) & -ALIGNMENT
+        k.set_word(frame, slots.of(("size", count)), rounded)
 
     def described(buffer: Buffer) -> tuple[int, int]:
         return slots.of(buffer), slots.of(("size", buffer.bytes))

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import ops
-from tensorkiln.backends.cpu import convolutions, layers
+from tensorkiln.backends.cpu import convolutions, layers, lookups
 from tensorkiln.backends.cpu.kernels.attention import query_tile
-from tensorkiln.backends.cpu.kernels.kernel import Typical
 from tensorkiln.backends.cpu.options import Options
 from tensorkiln.backends.cpu.plan.schedule import has_kernel
+from tensorkiln.backends.cpu.plan.sizes import Typical
 from tensorkiln.ir import Dim, Module, Op, TensorType, Value, dims
 from tensorkiln.ir.types import BOOL, F32, HALVES
 from tensorkiln.passes.decompose import decompose
@@ -39,9 +39,10 @@ def lower(module: Module, options: Options) -> None:
     decompose(body, _has_attention_kernel)
     if any(value.dtype in HALVES for op in body.walk() for value in op.operands):
         _widening_rules().apply(body)
-    convolutions.CHANNELS_LAST.apply(body)
+    convolutions.NORMALISE.apply(body)
     simplify(body, recognise=False)
     minimise_transposes(body)
+    lookups.rules.apply(body)
     _attention_rules(options, typical).apply(body)
     # Last, since simplifying would fold the pads back into their convolutions.
     convolutions.lower(body, options, typical)

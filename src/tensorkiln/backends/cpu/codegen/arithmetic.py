@@ -10,7 +10,7 @@ from tensorkiln.backends.cpu.codegen import elementary
 from tensorkiln.backends.cpu.codegen.code import Code
 from tensorkiln.backends.cpu.codegen.function import Reg
 from tensorkiln.ir import OpKind
-from tensorkiln.ir.types import F32
+from tensorkiln.ir.types import F32, I32, I64
 
 Rule = Callable[..., Reg]
 
@@ -40,12 +40,17 @@ def _sign(k: Code, x: Reg) -> Reg:
     return k.select(x > 0, 1, k.select(x < 0, -1, x))
 
 
-def _extreme(pick: Callable[[Code, Reg, Reg], Reg], k: Code, a: Reg, b: Reg) -> Reg:
+def _extreme(name: str, k: Code, a: Reg, b: Reg) -> Reg:
+    if a.dtype.kind == "f" and k.target.architecture == "aarch64":
+        return k.intrinsic(name, a, b)
     if a.number is not None:
         a, b = b, a
+    picked = k.maximum(a, b) if name == "maximum" else k.minimum(a, b)
     if a.dtype.kind != "f" or (b.number is not None and b.number == b.number):
-        return pick(k, a, b)
-    return k.select(b.differs(b), b, pick(k, a, b))
+        return picked
+    # A word of all ones is NaN, and setting it is quicker than a blend.
+    bits = I32 if a.dtype == F32 else I64
+    return k.bitcast(k.bitcast(picked, bits) | k.convert("sext", b.differs(b), bits), a.dtype)
 
 
 def _divide(name: str, k: Code, a: Reg, b: Reg) -> Reg:
@@ -111,8 +116,8 @@ RULES: dict[OpKind, Rule] = {
     ops.div: partial(_divide, "div"),
     ops.rem: partial(_divide, "rem"),
     ops.pow_: _power,
-    ops.maximum: partial(_extreme, Code.maximum),
-    ops.minimum: partial(_extreme, Code.minimum),
+    ops.maximum: partial(_extreme, "maximum"),
+    ops.minimum: partial(_extreme, "minimum"),
     ops.and_: _binary("and"),
     ops.or_: _binary("or"),
     ops.xor: _binary("xor"),

@@ -12,28 +12,13 @@ from tensorkiln.backends.cpu.codegen.code import Code
 from tensorkiln.backends.cpu.codegen.function import POINTER, Index, Reg, Unit
 from tensorkiln.backends.cpu.options import Options
 from tensorkiln.backends.cpu.plan.formula import Loop
+from tensorkiln.backends.cpu.plan.sizes import Typical
 from tensorkiln.backends.cpu.plan.storage import Buffer, Weights
-from tensorkiln.ir import Dim, DType, Region, Symbol, TensorType, dims
+from tensorkiln.ir import Dim, DType, Symbol, dims
 from tensorkiln.ir.types import I32, I64
 
-_USUAL_SIZE = 128
 # Handing work to another thread costs about a fifth of this many cycles.
 _CYCLES_PER_THREAD = 10_000
-
-
-class Typical:
-    """The value of a dimension to tune for. Any other gives right answers too."""
-
-    def __init__(self, region: Region) -> None:
-        # A size that only ever leads an input is a batch, and latency matters most at one.
-        tensors = [value for value in region.params if isinstance(value.type, TensorType)]
-        shapes = [value.shape for value in tensors if value.rank > 1]
-        inner = dims.symbols(*(size for shape in shapes for size in shape[1:]))
-        self._batches = dims.symbols(*(shape[0] for shape in shapes)) - inner
-
-    def __call__(self, dim: Dim) -> int:
-        sizes = {s: 1 if s in self._batches else _USUAL_SIZE for s in dims.symbols(dim)}
-        return dims.evaluate(dim, sizes)
 
 
 @dataclass

@@ -1,0 +1,115 @@
+"""Minimal filtering along one axis, for convolutions whose window the 3x3 kernel does not take.
+
+It is a rewrite into ordinary ops: for each point of interpolation, a weighted sum of the input's
+phases goes through a shorter convolution, and weighted sums of those give the output's phases.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorkiln.backends.cpu.target import Target
+from tensorkiln.ir import Array, Op, Value, dims
+from tensorkiln.ir.types import F32
+from tensorkiln.rewrite import Rewriter
+
+# With infinity, the last of each list. More than eight would cost too much accuracy.
+_POINTS = (0, 1, -1, 0.5, -0.5, 2, -2)
+_BYTES_PER_CYCLE = 4
+
+
+class Split(NamedTuple):
+    """Tiles of `outputs` results from `taps` taps. A longer window is `pieces` such windows."""
+
+    outputs: int
+    taps: int
+    pieces: int
+
+    @property
+    def points(self) -> int:
+        return self.outputs + self.taps - 1
+
+
+def best_split(
+    target: Target, lines: int, width: int, window: int, depth: int, channels: int, features: int
+) -> Split | None:
+    """`depth` is the channels times the window's other axes. None if no split clearly pays."""
+    lanes = target.lanes()
+    vectors_in, vectors_out = -(-channels // lanes), -(-features // lanes)
+
+    def product(rows: int, steps: int) -> float:
+        return max(
+            rows * steps * max(vectors_out, 1.2) / 2, 4 * steps * features / _BYTES_PER_CYCLE
+        )
+
+    def cycles(split: Split) -> float:
+        tiles = lines * -(-width // split.outputs)
+        moved = split.points * (split.points * vectors_in + 2 * split.outputs * vectors_out)
+        return split.points * product(tiles, split.pieces * depth) + 2 * tiles * moved
+
+    splits = [Split(4, 4, -(-window // 4)), Split(3, 3, -(-window // 3))]
+    splits += [
+        Split(outputs, window, 1) for outputs in (2, 4) if outputs + window <= len(_POINTS) + 2
+    ]
+    best = min(splits, key=cycles)
+    return best if cycles(best) < 0.8 * product(lines * width, window * depth) else None
+
+
+def _matrices(split: Split) -> tuple[Array, Array, Array]:
+    """The transforms of the input, the filter and the output, by Lagrange interpolation."""
+    points = np.array(_POINTS[: split.points - 1], float)
+    others = [np.delete(points, number) for number in range(len(points))]
+    inputs = [np.append(np.poly(rest)[::-1], 0) for rest in others] + [np.poly(points)[::-1]]
+    scales = np.array([math.prod(p - rest) for p, rest in zip(points, others, strict=True)] + [1])
+
+    def powers(count: int) -> Array:
+        return np.vstack([np.vander(points, count, increasing=True), np.eye(count)[-1]])
+
+    return np.array(inputs), powers(split.taps) / scales[:, None], powers(split.outputs).T
+
+
+def _weighted_sum(b: Rewriter, weights: Array, terms: Sequence[Value]) -> Value:
+    scaled = [x if w == 1 else b.mul(x, float(w)) for w, x in zip(weights, terms, strict=True) if w]
+    total = scaled[0]
+    for term in scaled[1:]:
+        total = b.add(total, term)
+    return total
+
+
+def split_convolution(b: Rewriter, op: Op, split: Split) -> Value:
+    """For a channels-last convolution with constant filters and no stride along its last axis."""
+    x, filters = op.operands[0], op.operands[1].constant
+    assert filters is not None
+    axis, width, dilation = x.rank - 2, op.result.shape[-2], op.dilations[-1]
+    to_input, to_filter, to_output = _matrices(split)
+
+    # A dilated convolution is an ordinary one on each of `dilation` interleaved sequences.
+    tiles = dims.ceil_div(width, split.outputs * dilation)
+    read = tiles + split.pieces - 1
+    length = (read * split.outputs + split.taps - 1) * dilation
+    low = op.pads[-1][0]
+    x = b.pad(x, [(0, 0), *op.pads[:-1], (low, length - low - x.shape[axis]), (0, 0)])
+    x = b.reshape(x, (*x.shape[:axis], length // dilation, dilation, x.shape[-1]))
+    phases = [b.slice_axis(x, axis, first, read, split.outputs) for first in range(split.points)]
+
+    spare = split.pieces * split.taps - filters.shape[-1]
+    taps = np.pad(filters, [(0, 0)] * (filters.ndim - 1) + [(0, spare)]).reshape(-1, split.taps)
+    transformed = (to_filter.astype(F32) @ taps.T).reshape(-1, *filters.shape[:-1], split.pieces, 1)
+    geometry = {
+        "strides": (*op.strides, 1),
+        "dilations": (*op.dilations[:-1], 1, 1),
+        "channels_last": True,
+    }
+    products = [
+        b.conv(_weighted_sum(b, weights, phases), b.constant(part), **geometry)
+        for weights, part in zip(to_input, transformed, strict=True)
+    ]
+    result = b.stack([_weighted_sum(b, weights, products) for weights in to_output], axis + 1)
+    result = b.reshape(
+        result, (*result.shape[:axis], tiles * split.outputs * dilation, result.shape[-1])
+    )
+    return b.slice_axis(result, axis, 0, width)
