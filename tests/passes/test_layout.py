@@ -5,6 +5,7 @@ import pytest
 from pass_support import after, assert_rewrites, build, counts, kinds, only, run, tensor, weights
 
 from tensorkiln import ops
+from tensorkiln.ir import dims
 from tensorkiln.ir.types import F32, I8, I64, U8
 from tensorkiln.passes.layout import assign_layout, minimise_transposes
 from tensorkiln.passes.space_to_depth import crop_filter_gradient, space_to_depth
@@ -72,9 +73,9 @@ def squeeze_and_excite(b, x):
 
 
 def group_norm(b, x):
-    groups = b.reshape(x, [x.shape[0], 2, 2, *x.shape[2:]])
-    one, zero, axes = b.constant(1, F32), b.constant(0, F32), range(2, groups.rank)
-    return b.reshape(b.emit(ops.layer_norm, groups, one, zero, axes=axes, epsilon=0.1), x.shape)
+    groups = b.reshape(x, [x.shape[0], 2, 2 * dims.product(x.shape[2:])])
+    scale, bias = weights(b, 1, 2, 1), b.constant(0, F32)
+    return b.reshape(b.emit(ops.layer_norm, groups, scale, bias, axes=[2], epsilon=0.1), x.shape)
 
 
 def quantized(b, x):

@@ -9,14 +9,36 @@ from tensorkiln.ir import Op, Region, Value
 from tensorkiln.passes.axes import inverse
 from tensorkiln.passes.layout.choice import Choice
 from tensorkiln.passes.layout.passages import Passage, unchanged
-from tensorkiln.passes.simplify import simplify, views
+from tensorkiln.passes.matching import unreshaped
+from tensorkiln.passes.simplify import TIDY, simplify, views
 from tensorkiln.rewrite import Fuel, Rewriter, Rules
 
 _HAVE_CHANNELS = (ops.conv, ops.conv_transpose, ops.integer_conv, ops.grid_sample)
+_unmerge = Rules()
+
+
+@_unmerge.rule(ops.layer_norm, ops.rms_norm)
+def keep_channels_apart_in_group_norm(op: Op, b: Rewriter) -> Value | None:
+    """Exporters join a group's channels with its pixels, which ties the norm to one layout."""
+    groups, *parameters = op.operands
+    x = unreshaped(groups)
+    if groups.rank != 3 or op.axes != (2,) or x.rank < 3 or x.shape[0] != groups.shape[0]:
+        return None
+    channels, count = x.shape[1], groups.shape[1]
+    if not isinstance(channels, int) or not isinstance(count, int) or not 0 < count <= channels:
+        return None
+    if x is groups or channels % count or any(p.shape[2:] not in ((), (1,)) for p in parameters):
+        return None
+    apart = b.emit(ops.reshape, x, shape=(*groups.shape[:2], channels // count, *x.shape[2:]))
+    parameters = [b.unsqueeze(p, range(3, apart.rank)) if p.rank else p for p in parameters]
+    normal = b.again(op, apart, *parameters, axes=range(2, apart.rank))
+    return b.emit(ops.reshape, normal, shape=groups.shape)
 
 
 def assign_layout(region: Region, fuel: Fuel | None = None, *, channels_last: bool) -> None:
     """Gives every convolution this layout, and the other ops the one that moves least data."""
+    if any(op.kind in _HAVE_CHANNELS for op in region.walk()) and _unmerge.apply(region, fuel):
+        TIDY.apply(region, fuel)
     switches = {}
     for op in region.walk():
         if op.kind in _HAVE_CHANNELS and op.channels_last != channels_last:
