@@ -49,7 +49,21 @@ def test_large_inputs_do_not_overflow(op):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 @pytest.mark.parametrize(
-    "op", ["Add", "Sub", "Mul", "Div", "Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Max", "Min", "PRelu"]
+    "op",
+    [
+        "Add",
+        "Sub",
+        "Mul",
+        "Div",
+        "Equal",
+        "Less",
+        "Greater",
+        "LessOrEqual",
+        "GreaterOrEqual",
+        "Max",
+        "Min",
+        "PRelu",
+    ],
 )
 def test_two_inputs_broadcast(op, dtype):
     dtype = np.float32 if op == "PRelu" else dtype
@@ -160,7 +174,9 @@ def test_case(op, inputs, options):
 
 
 @pytest.mark.parametrize("keepdims", [0, 1])
-@pytest.mark.parametrize("kind", ["Sum", "Prod", "Max", "Min", "Mean", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"])
+@pytest.mark.parametrize(
+    "kind", ["Sum", "Prod", "Max", "Min", "Mean", "L1", "L2", "SumSquare", "LogSum", "LogSumExp"]
+)
 def test_reductions(kind, keepdims):
     x = Sym(np.abs(X), "a", "b", "c")
     check_op(f"Reduce{kind}", x, opset=11, axes=[-1, 0], keepdims=keepdims)

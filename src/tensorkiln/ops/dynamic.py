@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from tensorkiln.ops.builder import Builder
 
 
-def emit_sized(b: Builder, kind: OpKind, x: Value, **attrs: bool) -> Sequence[Value]:
+def emit_sized(b: Builder, kind: OpKind, x: Value, **attrs: Any) -> Sequence[Value]:
     """One of these ops with a new symbol, or for a constant its results."""
     results = b.emit_all(kind, x, defines=[b.fresh_symbol()], **attrs)
     if x.constant is None:

@@ -109,7 +109,7 @@ class Emitter:
         # Reading the terms of a formula, not its result, keeps the relations between sizes.
         if (op := value.op) and depth and folding.is_size_formula(op, signed=signed):
             parts = [self._to_sizes(x, signed, depth - 1) for x in op.operands]
-            shapes = (x.shape for x in op.operands)
+            shapes: list[Any] = [x.shape for x in op.operands]
             arrays = [np.array(p, object).reshape(s) for p, s in zip(parts, shapes, strict=True)]
             if (contents := folding.symbolic_result(op, arrays)) is not None:
                 return list(contents.flat)

@@ -217,6 +217,7 @@ def _input_type(declared: Declared) -> Type:
     dtype, shape = declared.dtype, declared.shape
     assert dtype is not None
     if declared.sequence:
-        return ListType(dtype, shape and tuple(s if isinstance(s, int) else None for s in shape))
+        fixed = tuple(size if isinstance(size, int) else None for size in shape or ())
+        return ListType(dtype, None if shape is None else fixed)
     sizes = _spec("", declared).shape or ()
     return TensorType(dtype, tuple(dims.symbol(s) if isinstance(s, str) else s for s in sizes))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 from onnx import defs, helper
 
@@ -12,7 +14,8 @@ from tensorkiln.formats.onnx.tensors import TensorReader
 from tensorkiln.ir import TensorType, Value
 
 
-def _schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+def _schema(domain: str, op_type: str, opset: int) -> Any:
+    """An `OpSchema` or None. Its published type lacks the members that concern functions."""
     try:
         return defs.get_schema(op_type, opset, domain)
     except defs.SchemaError:

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.onnx.tensors import TensorReader, stored_dtype
 from tensorkiln.ir import Array, DType
+
+NEWEST_OPSET = 29
 
 
 class Declared(NamedTuple):
@@ -131,6 +133,11 @@ def parse(source: Path | onnx.ModelProto) -> SourceModel:
     opsets = _opsets(model.opset_import)
     if not opsets and model.ir_version >= 3:
         raise ModelError("the model does not name its opset: it may be cut short")
+    if opsets.get("", 1) > NEWEST_OPSET:
+        raise UnsupportedError(
+            f"the model has opset {opsets['']}, whose ops may have changed meaning: "
+            f"export it at opset {NEWEST_OPSET} or lower, or upgrade tensorkiln"
+        )
     functions = {
         (_domain(f.domain), f.name, f.overload): parser.function(f) for f in model.functions
     }
@@ -162,7 +169,7 @@ def _load(path: Path) -> onnx.ModelProto:
     if start.startswith((b"<!doctype", b"<html", b"<?xml")):
         raise ModelError("this is an HTML or XML page, not a model: download the raw file")
     try:
-        return onnx.ModelProto.FromString(data)
+        return onnx.load_model_from_string(data)
     except DecodeError:
         raise ModelError("the file is not ONNX, or is cut short: fetch it again") from None
 

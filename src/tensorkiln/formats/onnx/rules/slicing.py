@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -54,12 +55,17 @@ def _slice(
     shape, strides = list(x.shape), [1] * x.rank
     for axis, start, end, step in zip(node.axes(axes), starts, ends, steps, strict=True):
         size, step = x.shape[axis], max(min(step, LARGEST_SIZE), -LARGEST_SIZE)
+        computed = not isinstance(start, int) or not isinstance(end, int)
+        at_least_zero = functools.partial(_at_least_zero, node, assume=computed)
         start, end = _position(node, start, size), _position(node, end, size)
         if step > 0 and _takes_one(node, start, end, size):
             count: Dim = 1
         elif step > 0:
-            start, end = dims.clamp(start, 0, size), dims.clamp(end, 0, size)
-            count = dims.maximum(dims.ceil_div(end - start, step), 0)
+            start, end = (
+                dims.minimum(at_least_zero(start), size),
+                dims.minimum(at_least_zero(end), size),
+            )
+            count = dims.ceil_div(at_least_zero(end - start), step)
         else:
             start, end = dims.clamp(start, 0, size - 1), dims.clamp(end, -1, size - 1)
             count = dims.maximum(dims.ceil_div(start - end, -step), 0)
@@ -75,7 +81,18 @@ def _position(node: Node, bound: Dim, size: Dim) -> Dim:
         far = abs(bound) >= _FAR
         if abs(bound) >= LARGEST_SIZE or (far and node.assume_at_least(abs(bound) - 1, size)):
             return size if bound > 0 else -1
+    if _at_least_zero(node, bound, assume=True) == bound:
+        return bound
     return bound + dims.less(bound, 0) * size
+
+
+def _at_least_zero(node: Node, size: Dim, *, assume: bool) -> Dim:
+    """With `assume`, a size such as `n - 1`, which only an empty input makes negative, is kept."""
+    if assume and len(node.importer.b.open_regions) == 1:
+        filled = dims.substitute(size, {symbol: symbol.dim + 1 for symbol in dims.symbols(size)})
+        if dims.at_least(filled, 0) and node.assume_at_least(size, 0):
+            return size
+    return dims.maximum(size, 0)
 
 
 def _takes_one(node: Node, start: Dim, end: Dim, size: Dim) -> bool:
