@@ -161,3 +161,16 @@ def test_sixteen_bit_floats_are_computed_in_float32(dtype):
 
     assert module_of(build, tensor(9, 5, dtype=dtype)).outputs[0].dtype == dtype
     native(build, tensor(9, 5, dtype=dtype)).check(tolerance=3e-2)
+
+
+@pytest.mark.parametrize("approximate", [False, True])
+def test_gelu_is_accurate_in_its_tails(approximate):
+    x = np.concatenate([np.linspace(-20, 20, 40_001), EDGES]).astype(F32)
+    (got,) = native(lambda b, x: b.emit(ops.gelu, x, approximate=approximate), tensor(len(x)))(x)
+    wide = x.astype(np.float64)
+    with np.errstate(all="ignore"):
+        gate = np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2
+        if approximate:
+            gate = 1 / (1 + np.exp(-math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3)))
+        np.testing.assert_allclose(got, wide * gate, rtol=3e-7, atol=1.2e-7)
+        np.testing.assert_allclose(got[x > -3.5], (wide * gate)[x > -3.5], rtol=1e-4, atol=1e-37)

@@ -36,7 +36,7 @@ def lower(module: Module, options: Options) -> None:
     body, typical = module.body, Typical(module.body)
     if any(value.dtype in HALVES for op in body.walk() for value in op.operands):
         _widening_rules().apply(body)
-    decompose(body, _has_attention_kernel)
+    decompose(body, _stays_whole)
     if any(value.dtype in HALVES for op in body.walk() for value in op.operands):
         _widening_rules().apply(body)
     convolutions.NORMALISE.apply(body)
@@ -48,9 +48,11 @@ def lower(module: Module, options: Options) -> None:
     convolutions.lower(body, options, typical)
 
 
-def _has_attention_kernel(op: Op) -> bool:
-    if op.kind is not ops.attention or op.result.dtype != F32:
+def _stays_whole(op: Op) -> bool:
+    if op.kind not in (ops.attention, ops.gelu) or op.result.dtype != F32:
         return False
+    if op.kind is ops.gelu:
+        return True
     depths = (op.operands[0].shape[-1], op.result.shape[-1])
     return all(isinstance(depth, int) and 0 < depth <= _DEEPEST_HEAD for depth in depths)
 

@@ -1,4 +1,4 @@
-"""Native code for each elementwise primitive."""
+"""Native code for each elementwise primitive, and for GELU."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from functools import partial
 
 from tensorkiln import ops
 from tensorkiln.backends.cpu.codegen import elementary
+from tensorkiln.backends.cpu.codegen.casts import cast
 from tensorkiln.backends.cpu.codegen.code import Code
 from tensorkiln.backends.cpu.codegen.function import Reg
 from tensorkiln.ir import OpKind
@@ -88,9 +89,12 @@ def _shift(name: str, k: Code, x: Reg, count: Reg) -> Reg:
 
 _OF_LIBM = (ops.expm1, ops.log1p, ops.tan, ops.asin, ops.acos, ops.atan, ops.sinh, ops.cosh)
 
-# `cast` and `bitcast` need their result's dtype, and are not here.
+# A rule takes the op's operands, then its attributes by name.
 RULES: dict[OpKind, Rule] = {
     **{kind: _libm(kind.name) for kind in (*_OF_LIBM, ops.asinh, ops.acosh, ops.atanh)},
+    ops.cast: cast,
+    ops.bitcast: Code.bitcast,
+    ops.gelu: elementary.gelu,
     ops.neg: lambda k, x: -x,
     ops.not_: lambda k, x: ~x,
     ops.abs_: _abs,

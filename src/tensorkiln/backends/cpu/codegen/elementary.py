@@ -28,6 +28,12 @@ _LOG = (
     *(-0.499999901, 0.333333086, -0.250014591, 0.200029801, -0.166123904),
     *(0.14164524, -0.132006429, 0.129966669, -0.0783258697),
 )
+_EXP2 = (1, 0.693146979, 0.240222424, 0.055507323, 0.00967149981, 0.001326512)
+# The base 2 logarithm of the normal distribution's tail. It is fitted up to 6, and falls for ever.
+_LOG_TAIL = (
+    *(-0.999999793, -1.15111621, -0.459113544, -0.0527911227, 0.0074930572),
+    *(-0.000461908339, -5.54337044e-05, 1.29857106e-05, -7.42769535e-07),
+)
 _SIN = (-0.166666666, 0.00833333136, -0.00019840898, 2.7526782e-06, -2.39116538e-08)
 
 
@@ -61,6 +67,25 @@ def exp_of_negative(k: Code, x: Reg) -> Reg:
 def logistic(k: Code, x: Reg) -> Reg:
     small = exp_of_negative(k, -k.intrinsic("fabs", x))
     return k.select(x < 0, small, 1) / (small + 1)
+
+
+def _exp2(k: Code, x: Reg) -> Reg:
+    """For `x` up to 128. Results below 1e-38 are exactly zero."""
+    bounded = k.maximum(x, -127)
+    rounded = bounded + (_ROUNDER + 127)
+    rest = bounded - (rounded - (_ROUNDER + 127))
+    return _polynomial(k, rest, _EXP2) * k.bitcast(k.bitcast(rounded, I32) << 23, F32)
+
+
+def gelu(k: Code, x: Reg, approximate: bool) -> Reg:
+    """Neither form goes through `1 + erf` or `1 + tanh`, which would cancel for negative `x`."""
+    if approximate:
+        slope = -2 * math.sqrt(2 / math.pi) * math.log2(math.e)
+        power = x * k.multiply_add(x * x, 0.044715 * slope, slope)
+        # An exponent of 128 gives infinity, and so a quotient of zero.
+        return x / (_exp2(k, k.minimum(power, 128)) + 1)
+    tail = _exp2(k, _polynomial(k, k.intrinsic("fabs", x), _LOG_TAIL))
+    return x * k.select(x < 0, tail, 1 - tail)
 
 
 def _saturating(k: Code, x: Reg, top: Sequence[float], bottom: Sequence[float], end: float) -> Reg:

@@ -144,14 +144,10 @@ class Evaluator:
     def _apply(self, formula: Apply) -> Reg:
         k, kind = self.k, formula.kind
         operands = [self.value(operand) for operand in formula.operands]
-        if kind is ops.cast:
-            return cast(k, operands[0], formula.dtype)
-        if kind is ops.bitcast:
-            return k.bitcast(operands[0], formula.dtype)
         if kind in (ops.div, ops.rem) and formula.dtype in INTEGERS and not operands[1].number:
             with k.when(k.any(self._existing(operands[1].equals(0)))):
                 k.fail("division", formula.label)
-        return RULES[kind](k, *operands)
+        return RULES[kind](k, *operands, **formula.attrs)
 
     def _existing(self, condition: Reg) -> Reg:
         mask = self.lanes.mask

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln import ops
+from tensorkiln.backends.cpu.codegen import arithmetic
 from tensorkiln.backends.cpu.plan.formula import (
     Accumulator,
     Apply,
@@ -121,7 +122,7 @@ class Elements:
             a, b = map(_as_dim, operands)
             if a is not None and b is not None:
                 return Position(_INDEX_ARITHMETIC[op.kind](a, b))
-        return Apply(op.kind, op.result.dtype, operands, op.label)
+        return Apply(op.kind, op.result.dtype, operands, op.label, **op.attrs)
 
     def _constant(self, op: Op, place: Place) -> Formula:
         array = op.value
@@ -225,11 +226,15 @@ _RULES: dict[OpKind, Callable[[Elements, Op, Place], Formula]] = {
 
 
 def has_formula(kind: OpKind) -> bool:
-    return kind in _RULES or (kind.elementwise and kind.decompose is None)
+    return kind in _RULES or kind in arithmetic.RULES
 
 
 def converted(formula: Formula, dtype: DType) -> Formula:
-    return formula if formula.dtype == dtype else Apply(ops.cast, dtype, [formula], "cast")
+    return (
+        formula
+        if formula.dtype == dtype
+        else Apply(ops.cast, dtype, [formula], "cast", dtype=dtype)
+    )
 
 
 def _as_dim(formula: Formula) -> Dim | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tensorkiln.backends.cpu.plan.storage import Buffer
 from tensorkiln.ir import Dim, DType, OpKind, Symbol, dims
@@ -61,9 +61,11 @@ class Load(Formula):
 
 
 class Apply(Formula):
-    def __init__(self, kind: OpKind, dtype: DType, operands: Sequence[Formula], label: str) -> None:
+    def __init__(
+        self, kind: OpKind, dtype: DType, operands: Sequence[Formula], label: str, /, **attrs: Any
+    ) -> None:
         super().__init__(dtype, operands)
-        self.kind, self.label = kind, label
+        self.kind, self.label, self.attrs = kind, label, attrs
 
 
 class Reduce(Formula):
