@@ -142,6 +142,8 @@ def compile(
 def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None) -> None:
     """Optimizes the graph and writes it as ONNX. Inputs and outputs stay as they are."""
     module = _with_custom_ops(_module_of(graph, "save"))
+    if not isinstance(path, (str, os.PathLike)):
+        raise KilnError(f"save takes a path, not {type(path).__name__}")
     target = Path(os.path.expanduser(path))
     if target.suffix.lower() != ".onnx":
         raise UnsupportedError(f"cannot write {target}: the name must end in .onnx")

@@ -221,6 +221,20 @@ def test_convert_keeps_the_old_file_if_the_new_one_is_wrong(kiln, monkeypatch):
     assert "not checked" in kiln("convert sub.onnx -o out.onnx --no-check").out
 
 
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("(float[?, ?] x, float[1, ?, 1] s) => (y) { z = Transpose(x) y = MatMul(z, s) }", ""),
+        ("(float[n] x) => (y) <int64[1] s = {7}> { y = Reshape(x, s) }", "refuses made-up"),
+        ("(float[9] x) => (y) { y = RandomNormalLike(x) }", "draws random numbers"),
+    ],
+)
+def test_convert_looks_for_inputs_and_warns_if_it_cannot_check(kiln, text, warning):
+    onnx.save(parse_model(f"g {text}"), "hard.onnx")
+    outcome = kiln("convert hard.onnx -o out.onnx --json")
+    assert outcome.json["checked"] == (not warning) and warning in outcome.err
+
+
 def test_what_agreeing_means():
     def problem(actual, expected):
         return compare({"y": np.array(actual)}, {"y": np.array(expected)}, 1e-3).problem

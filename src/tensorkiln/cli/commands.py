@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -201,19 +200,17 @@ def convert(
         graph = pipeline.load(model, shapes=shapes)
         arrays, notes = files.read_inputs(inputs or (), graph.inputs, recipe)
         limit = tolerance if check else None
-        error = tool.convert(graph, output, opset=opset, inputs=arrays, tolerance=limit)
+        error, caveat = tool.convert(graph, output, opset=opset, inputs=arrays, tolerance=limit)
     for note in notes:
         display.note(note)
-    size = os.path.getsize(output)
+    if caveat:
+        display.note(f"warning: the values of {output} were not checked, as {caveat}")
+    size, checked = output.stat().st_size, error is not None
     if json:
-        display.print_json({"file": str(output), "bytes": size, "checked": check, "error": error})
+        display.print_json({"file": str(output), "bytes": size, "checked": checked, "error": error})
         return
-    verdict = "It was not checked"
-    if check:
-        verdict = "It draws random numbers, so only its outputs' types were checked"
-    if error is not None:
-        verdict = f"It agrees with the source: the largest error is {error:.2g}"
-    print(f"Wrote {output} ({display.byte_size(size)}). {verdict}.")
+    verdict = f"agrees with the source (error {error:.2g})" if checked else "was not checked"
+    print(f"Wrote {output} ({display.byte_size(size)}), which {verdict}.")
 
 
 class CacheAction(enum.StrEnum):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln import pipeline, progress
+from tensorkiln.backends.arguments import as_tensor
 from tensorkiln.backends.cpu.peak import measure_peak
 from tensorkiln.backends.cpu.system import physical_cores, processor_name
 from tensorkiln.errors import InputError, KilnError, RunError
@@ -18,7 +19,7 @@ from tensorkiln.tools.contest import Entrant, race
 from tensorkiln.tools.engines import PEERS, Setup
 from tensorkiln.tools.files import read_inputs
 from tensorkiln.tools.images import ImageRecipe
-from tensorkiln.tools.samples import sample_inputs
+from tensorkiln.tools.samples import run_on_samples
 
 
 def installed_peers(names: Sequence[str]) -> list[str]:
@@ -46,14 +47,13 @@ def bench(
     )
     compile_seconds = time.perf_counter() - start
     given, _ = read_inputs(requests, program.inputs, recipe)
-    made_up = sample_inputs([spec for spec in program.inputs if spec.name not in given])
     try:
-        _, arrays = program._prepare(tuple((given | made_up)[s.name] for s in program.inputs))
-        inputs = dict(zip((spec.name for spec in program.inputs), arrays, strict=True))
-        program.run(inputs)
+        inputs, _ = run_on_samples(program, given)
     except (InputError, RunError) as error:
         hint = ". Some inputs were made up: give them with --input, or their sizes with --shape"
-        raise type(error)(f"{error}{hint if made_up else ''}") from None
+        raise KilnError(f"{error}{hint if len(given) < len(program.inputs) else ''}") from None
+    # Converting them is no part of the time, and peers would not do it.
+    inputs = {name: as_tensor(name, inputs[name], dtype) for name, dtype, _ in program.inputs}
 
     entrants = {}
     if peers:
