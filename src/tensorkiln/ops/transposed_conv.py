@@ -93,12 +93,22 @@ def _convolve(op: Op, b: Builder, phases: Sequence[_Phases], counts: Sequence[Di
     return b.reshape(result, shape)
 
 
+def _cut_from_full(op: Op, b: Builder) -> Value:
+    """Symbolic pads would make every index of every phase a long expression."""
+    full = b.emit(op.kind, *op.operands, **{**op.attrs, "pads": [(0, 0)] * len(op.pads)})
+    pads = [(0, 0), *op.pads, (0, 0)] if op.channels_last else [(0, 0), (0, 0), *op.pads]
+    grown = b.pad(full, [(dims.maximum(-low, 0), dims.maximum(-high, 0)) for low, high in pads])
+    return b.slice(grown, [dims.maximum(low, 0) for low, _ in pads], op.result.shape)
+
+
 @composite(_conv_transpose_type)
 def conv_transpose(op: Op, b: Builder) -> Value:
     """Filters are [channels, features per group, *window], in either layout of `x`.
 
     `pads` are cut from the ends of the full result; a negative one adds zeros.
     """
+    if any(dims.symbols(*pair) for pair in op.pads):
+        return _cut_from_full(op, b)
     filters, sizes = op.operands[1], _spatial(op, op.result)
     spatial = len(sizes)
     skips = [low % stride for (low, _), stride in zip(op.pads, op.strides, strict=True)]

@@ -18,8 +18,6 @@ _SAME_NAMES = "neg abs sign floor ceil round sqrt exp log tanh erf sin cos tan a
 _SAME_NAMES += " cosh asinh acosh atanh add sub mul div pow equal less"
 _NAMES = {ops.KINDS[name]: name.title() for name in _SAME_NAMES.split()} | {
     ops.logistic: "Sigmoid",
-    ops.maximum: "Max",
-    ops.minimum: "Min",
     ops.select: "Where",
 }
 _LOGIC = {ops.not_: "Not", ops.and_: "And", ops.or_: "Or", ops.xor: "Xor"}
@@ -58,6 +56,17 @@ def stretching(w: Writer, values: Sequence[Value]) -> list[Tensor]:
 def direct(w: Writer, op: Op) -> Tensor:
     dtype = BOOL if op.kind in (ops.equal, ops.less) else None
     return w.compute(_NAMES[op.kind], *stretching(w, op.operands), dtype=dtype)
+
+
+def clipped(w: Writer, x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    if w.opset < 12 and x.dtype not in FLOATS:
+        return w.extreme("Min", w.extreme("Max", x, low), high)
+    return w.compute("Clip", x, low, high)
+
+
+@writes(ops.maximum, ops.minimum)
+def extreme(w: Writer, op: Op) -> Tensor:
+    return w.extreme("Max" if op.kind is ops.maximum else "Min", *stretching(w, op.operands))
 
 
 @writes(*_LOGIC)
@@ -169,7 +178,7 @@ def clip(w: Writer, op: Op) -> Tensor | None:
     if found := _hard_sigmoid(w, op):
         return w.node("HardSigmoid", found[0], alpha=found[1], beta=found[2])
     if (found := _clipped(w, op)) and dtype != BOOL:
-        return w.compute("Clip", found[0], *(w.constant(bound, dtype) for bound in found[1:]))
+        return clipped(w, w.tensor(found[0]), *(w.constant(bound, dtype) for bound in found[1:]))
     pair = _with_number(op)
     if pair and pair[1] == 0 and op.kind is ops.maximum and dtype in FLOATS:
         return w.compute("Relu", pair[0])

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tensorkiln import ops
-from tensorkiln.formats.onnx.writing.elementwise import without_leading_ones
+from tensorkiln.formats.onnx.writing.elementwise import clipped, without_leading_ones
 from tensorkiln.formats.onnx.writing.graph import Tensor
 from tensorkiln.formats.onnx.writing.writer import Writer, writes
 from tensorkiln.ir import Dim, Op, Shape, Value, dims
@@ -42,8 +42,8 @@ def read_sizes(w: Writer, op: Op) -> list[Tensor]:
     flat = w.cast(reshaped(w, x, x.shape, (count,)), I64)
     for at, symbol in enumerate(op.defines):
         own = flat if count == 1 else w.node("Gather", flat, w.ints([at]))
-        bounds = w.ints(-LARGEST_SIZE if symbol.signed else 0), w.ints(LARGEST_SIZE)
-        w.sizes.assign(symbol, w.node("Clip", own, *bounds))
+        low, high = w.ints(-LARGEST_SIZE if symbol.signed else 0), w.ints(LARGEST_SIZE)
+        w.sizes.assign(symbol, clipped(w, own, low, high))
     return []
 
 
@@ -61,6 +61,8 @@ def reshaped(w: Writer, x: Tensor | Value, old: Shape, new: Shape) -> Tensor:
     """With a constant target wherever 0 (as before) and -1 (the rest) can say the sizes."""
     if len(old) == len(new) and sum(a != b for a, b in zip(old, new, strict=True)) <= 1:
         return w.tensor(x)
+    if (array := w.tensor(x).array) is not None and not dims.symbols(*new):
+        return w.constant(array.reshape(new), hint=w.tensor(x).hint)  # type: ignore[arg-type]
     for op_type, short, long in (("Unsqueeze", old, new), ("Squeeze", new, old)):
         if axes := _added_ones(short, long):
             return w.with_axes(op_type, x, axes)

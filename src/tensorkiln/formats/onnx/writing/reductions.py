@@ -61,8 +61,9 @@ def _has_softmax(op: Op, opset: int) -> bool:
 def softmax(w: Writer, op: Op) -> Tensor:
     (x,), axis = op.operands, op.axes[0]
     op_type = "Softmax" if op.kind is ops.softmax else "LogSoftmax"
-    if w.opset < 13 or len(op.axes) == 1:
-        return w.compute(op_type, x, axis=axis)
+    longer = [at for at in op.axes if x.shape[at] != 1] or [axis]
+    if w.opset < 13 or len(longer) == 1:
+        return w.compute(op_type, x, axis=axis if w.opset < 13 else longer[0])
     merged = (*x.shape[:axis], dims.product(x.shape[axis:]))
     result = w.compute(op_type, reshaped(w, x, x.shape, merged), axis=axis)
     return reshaped(w, result, merged, x.shape)

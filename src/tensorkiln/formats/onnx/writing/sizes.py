@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tensorkiln.formats.onnx.writing.graph import Tensor
 from tensorkiln.ir import Dim, Symbol, TensorType, Value, dims
 from tensorkiln.ir.dims import Atom, Compound, Expr
-from tensorkiln.ir.types import BOOL, I64
+from tensorkiln.ir.types import I64
 
 if TYPE_CHECKING:
     from tensorkiln.formats.onnx.writing.writer import Writer
@@ -96,11 +96,7 @@ class Sizes:
         w = self.w
         assert isinstance(atom, Compound), f"nothing has bound the size {atom}"
         if atom.kind != "div":
-            left, right = self.vector([atom.left]), self.vector([atom.right])
-            if w.opset >= 12:
-                return w.node(atom.kind.title(), left, right)
-            sides = (left, right) if atom.kind == "min" else (right, left)
-            return w.node("Where", w.node("Less", left, right, dtype=BOOL), *sides, dtype=I64)
+            return w.extreme(atom.kind.title(), self.vector([atom.left]), self.vector([atom.right]))
         divisor = atom.right
         # As in the IR, dividing by a size of zero must not fail.
         divisor = dims.maximum(divisor, 1) if dims.at_least(divisor, 0) else divisor

@@ -126,7 +126,7 @@ def _pooled_axes(op: Op) -> list[int]:
     return [at for at, axis in enumerate(axes) if axis != _WHOLE]
 
 
-def _stated_pads(op: Op, stated: Sequence[Pair]) -> dict[str, Any] | None:
+def _stated_pads(op: Op, stated: Sequence[Pair], opset: int) -> dict[str, Any] | None:
     """The attributes with which a pooling op has `stated` as its pads, and gives `op`'s result."""
     chosen, every = _pooled_axes(op), _axes(op)
     axes, lengths = [every[at] for at in chosen], tuple(op.operands[0].shape[at] for at in chosen)
@@ -140,6 +140,10 @@ def _stated_pads(op: Op, stated: Sequence[Pair]) -> dict[str, Any] | None:
         return {"pads": pads}
     for own, axis, length in zip(plain, axes, lengths, strict=True):
         if own._replace(pads=own.ceiling_pads(length)).fits_in(length) != axis.fits_in(length):
+            return None
+        # Older shape inference also counts a window that starts in the padding.
+        naive = own._replace(pads=(own.pads[0], own.pads[1] + own.stride - 1)).fits_in(length)
+        if opset < 22 and isinstance(length, int) and naive != axis.fits_in(length):
             return None
     return {"pads": pads, "ceil_mode": 1}
 
@@ -174,7 +178,7 @@ def max_pool(w: Writer, op: Op) -> Tensor:
     fitting = [
         (low, dims.minimum(high, k - 1)) for (low, high), k in zip(op.pads, op.window, strict=True)
     ]
-    pads = _stated_pads(op, op.pads) or _stated_pads(op, fitting)
+    pads = _stated_pads(op, op.pads, w.opset) or _stated_pads(op, fitting, w.opset)
     if op.combine == "max" and (x.dtype in FLOATS or (x.dtype in (I8, U8) and w.opset >= 12)):
         return _pool(w, op, "MaxPool", w.tensor(x), pads, identity("max", x.dtype))
     tensor = w.cast(x, F32) if x.dtype.itemsize <= 2 else w.tensor(x)
@@ -185,7 +189,7 @@ def max_pool(w: Writer, op: Op) -> Tensor:
 
 
 def _counting_pads(w: Writer, op: Op) -> Tensor:
-    pads = _stated_pads(op, op.pads)
+    pads = _stated_pads(op, op.pads, w.opset)
     x = w.tensor(op.operands[0])
     return _pool(w, op, "AveragePool", x, pads and pads | {"count_include_pad": 1}, 0)
 
@@ -196,18 +200,18 @@ def sum_pool(w: Writer, op: Op) -> Tensor:
     return w.compute("Mul", means, w.cast(w.sizes.scalar(dims.product(op.window)), means.dtype))
 
 
-def _average_pads(op: Op) -> dict[str, Any] | None:
+def _average_pads(op: Op, opset: int) -> dict[str, Any] | None:
     if all(pair == (0, 0) for pair in op.counted):
-        return _stated_pads(op, op.pads) or _stated_pads(op, op.counted)
+        return _stated_pads(op, op.pads, opset) or _stated_pads(op, op.counted, opset)
     if any(own[0] != pair[0] for own, pair in zip(op.counted, op.pads, strict=True)):
         return None
-    pads = _stated_pads(op, op.counted)
+    pads = _stated_pads(op, op.counted, opset)
     return pads and pads | {"count_include_pad": 1}
 
 
 def _has_average_pool(op: Op, opset: int) -> bool:
     # Before opset 19, runtimes counted what ceil_mode adds.
-    pads = _average_pads(op)
+    pads = _average_pads(op, opset)
     doubtful = opset < 19 and pads and {"ceil_mode", "count_include_pad"} <= set(pads)
     return op.counted == op.pads or (pads is not None and not doubtful)
 
@@ -216,4 +220,4 @@ def _has_average_pool(op: Op, opset: int) -> bool:
 def average_pool(w: Writer, op: Op) -> Tensor:
     if op.counted == op.pads:
         return _counting_pads(w, op)
-    return _pool(w, op, "AveragePool", w.tensor(op.operands[0]), _average_pads(op), 0)
+    return _pool(w, op, "AveragePool", w.tensor(op.operands[0]), _average_pads(op, w.opset), 0)

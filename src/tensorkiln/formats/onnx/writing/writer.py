@@ -16,7 +16,7 @@ from tensorkiln.formats.onnx.writing.graph import Graph, Node, Tensor, element_t
 from tensorkiln.formats.onnx.writing.sizes import Sizes
 from tensorkiln.ir import Array, DType, Op, OpKind, Region, Value
 from tensorkiln.ir.traverse import use_counts
-from tensorkiln.ir.types import BF16, BOOL, F16, F32, I8, I16, I32, I64, U8, U16, U32, U64
+from tensorkiln.ir.types import BF16, BOOL, F16, F32, FLOATS, I8, I16, I32, I64, U8, U16, U32, U64
 from tensorkiln.ops.folding import SMALL
 
 Input: TypeAlias = Tensor | Value | Array | None
@@ -206,6 +206,13 @@ class Writer:
         if "axes" in defs.get_schema(op_type, self.opset).attributes:
             return make(op_type, x, axes=axes, **attributes)
         return make(op_type, x, self.ints(axes), **attributes)
+
+    def extreme(self, op_type: str, x: Tensor, y: Tensor) -> Tensor:
+        """Min or Max, which took only floats before opset 12."""
+        if self.opset >= 12 or x.dtype in FLOATS:
+            return self.compute(op_type, x, y)
+        sides = (x, y) if op_type == "Min" else (y, x)
+        return self.compute("Where", self.compute("Less", x, y, dtype=BOOL), *sides)
 
     def transpose(self, x: Tensor | Value, perm: Sequence[int]) -> Tensor:
         if list(perm) == sorted(perm):

@@ -1,0 +1,15 @@
+"""The neural-network ops through the whole compiler, against ONNX Runtime."""
+
+import pytest
+from layers.layer_cases import CASES
+from onnx_support import assert_same, run_ort
+
+import tensorkiln as tk
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_native_code_agrees(name):
+    build, tolerance = CASES[name]
+    model, feeds = build()
+    program = tk.compile(model, threads=1)
+    assert_same(list(program.run(feeds).values()), run_ort(model, feeds), tolerance)
