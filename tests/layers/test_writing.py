@@ -199,3 +199,11 @@ def test_an_unwritable_path_is_one_error(path):
     with pytest.raises(tk.KilnError, match="cannot write"):
         tk.save(tk.load(op_model("Relu", normal(2))[0]), path)
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_four_bit_weights_stay_four_bit(path):
+    packed = Const(np.random.default_rng(0).integers(0, 256, (64, 4, 16), np.uint8))
+    options = {"K": 128, "N": 64, "bits": 4, "block_size": 32, "domain": "com.microsoft"}
+    model, feeds = op_model("MatMulNBits", normal(3, 128), packed, Const(normal(64, 4)), **options)
+    largest = max(saved(model, path, feeds).graph.initializer, key=lambda t: len(t.raw_data))
+    assert (largest.data_type, len(largest.raw_data)) == (onnx.TensorProto.UINT4, packed.array.size)

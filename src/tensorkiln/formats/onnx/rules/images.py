@@ -39,12 +39,21 @@ def scaled_size(size: Dim, scale: float) -> Dim:
     return size * ratio.numerator // ratio.denominator
 
 
-def _by_scale(node: Node, b: Builder, size: Dim, scale: float | Value) -> Axis:
-    if isinstance(scale, Value):
-        return Axis(node.size(b.cast(b.mul(b.cast(scale, F32), size), I64), signed=False), scale)
-    if not 0 < scale < np.inf:
-        raise node.error(f"the scale {scale} is not a positive number")
-    return Axis(scaled_size(size, scale), None if scale == 1 else scale)
+def _by_scales(
+    node: Node, b: Builder, old: Sequence[Dim], scales: Sequence[float | Value]
+) -> list[Axis]:
+    pairs = list(zip(old, scales, strict=True))
+    late = [b.mul(b.cast(k, F32), size) for size, k in pairs if isinstance(k, Value)]
+    late_sizes = iter(node.sizes(b.cast(b.stack(late, 0), I64), signed=False) if late else ())
+    axes = []
+    for size, scale in pairs:
+        if isinstance(scale, Value):
+            axes.append(Axis(next(late_sizes), scale))
+        elif 0 < scale < np.inf:
+            axes.append(Axis(scaled_size(size, scale), None if scale == 1 else scale))
+        else:
+            raise node.error(f"the scale {scale} is not a positive number")
+    return axes
 
 
 def _by_sizes(node: Node, b: Builder, old: Sequence[Dim], new: Sequence[Dim]) -> list[Axis]:
@@ -104,8 +113,7 @@ def resize(
     new = [] if sizes is None else node.sizes(sizes, signed=False)
     if sorted((len(factors), len(new))) != [0, len(chosen)]:
         raise node.error(f"needs either scales or sizes, for {len(chosen)} axes")
-    changes = [_by_scale(node, b, size, scale) for size, scale in zip(old, factors, strict=False)]
-    changes = changes or _by_sizes(node, b, old, new)
+    changes = _by_scales(node, b, old, factors) if factors else _by_sizes(node, b, old, new)
     if method.coordinates == "tf_crop_and_resize" and (edges := _items(node, b, roi)):
         crops = zip(edges[: len(chosen)], edges[len(chosen) :], strict=True)
         changes = [
@@ -127,13 +135,10 @@ def resize_asymmetric(node: Node, b: Builder, x: Value, scales: Value | None = N
         # The specification is silent. ONNX Runtime rounds up along an axis that shrinks.
         known = [float(scale) for scale in node.static(scales).flat]
         if min(known) < 1:
-            shrunk = [
-                _by_scale(node, b, n, min(k, 1.0)) for n, k in zip(x.shape, known, strict=True)
-            ]
+            shrunk = _by_scales(node, b, x.shape, [min(scale, 1.0) for scale in known])
             x = _resize(b, x, shrunk, method._replace(rounding="ceil"))
         factors = [max(scale, 1.0) for scale in known]
-    axes = [_by_scale(node, b, size, scale) for size, scale in zip(x.shape, factors, strict=True)]
-    return _resize(b, x, axes, method)
+    return _resize(b, x, _by_scales(node, b, x.shape, factors), method)
 
 
 @reads("GridSample")

@@ -59,7 +59,8 @@ def _added_ones(short: Shape, long: Shape) -> list[int] | None:
 
 def reshaped(w: Writer, x: Tensor | Value, old: Shape, new: Shape) -> Tensor:
     """With a constant target wherever 0 (as before) and -1 (the rest) can say the sizes."""
-    if len(old) == len(new) and sum(a != b for a, b in zip(old, new, strict=True)) <= 1:
+    renamed = [(a, b) for a, b in zip(old, new, strict=False) if a != b]
+    if len(old) == len(new) and len(renamed) < (1 if 0 in new else 2):
         return w.tensor(x)
     if (array := w.tensor(x).array) is not None and not dims.symbols(*new):
         return w.constant(array.reshape(new), hint=w.tensor(x).hint)  # type: ignore[arg-type]
@@ -135,17 +136,22 @@ def _cut_axes(op: Op) -> list[int]:
 
 
 def _from_nearer_end(index: Dim, size: Dim) -> Dim:
-    """The plainest bound that means `index`, given that Slice clamps and counts from the end."""
+    """The same position, counted from the end where that makes it a number."""
     behind = index - size
-    if not isinstance(index, int) and isinstance(behind, int) and behind < 0:
-        return behind
+    return (
+        behind if not isinstance(index, int) and isinstance(behind, int) and behind < 0 else index
+    )
+
+
+def _unclamped(index: Dim, size: Dim) -> Dim:
+    """The plainest bound for a forward Slice, which itself clamps to the axis."""
     atom = dims.as_atom(index)
     if isinstance(atom, Compound) and atom.kind == "min" and size in (atom.left, atom.right):
         return atom.right if atom.left == size else atom.left
     if isinstance(atom, Compound) and atom.kind == "max" and 0 in (atom.left, atom.right):
         behind = atom.left + atom.right - size
         return behind if isinstance(behind, int) and behind < 0 else index
-    return index
+    return _from_nearer_end(index, size)
 
 
 def _slice(w: Writer, x: Tensor, ranges: Sequence[tuple[Dim, Dim, int, int]]) -> Tensor:
@@ -165,8 +171,8 @@ def slice_(w: Writer, op: Op) -> Tensor:
         start, step, count, size = op.starts[axis], op.steps[axis], op.shape[axis], x.shape[axis]
         end = start + count * step
         if step > 0:
-            end = _END if dims.at_least(end, size) else _from_nearer_end(end, size)
-            ranges.append((_from_nearer_end(start, size), end, axis, step))
+            end = _END if dims.at_least(end, size) else _unclamped(end, size)
+            ranges.append((_unclamped(start, size), end, axis, step))
         elif start == size - 1 and dims.at_least(-1, end):
             ranges.append((-1, _BEFORE_START, axis, step))
         elif dims.at_least(count, 1) and (dims.at_least(end, 0) or dims.at_least(-1, end)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from tensorkiln import ops
@@ -65,9 +66,21 @@ def linear(w: Writer, op: Op) -> Tensor:
     assert granularity is not None
     _, axis, block = granularity
     shape = grid if block else () if axis is None else (grid[axis],)
-    inputs = [_spread(w, value, grid, shape) for value in parameters]
+    data, (scale, zero) = w.tensor(x), (_spread(w, value, grid, shape) for value in parameters)
+    if block and op.kind is ops.dequantize:
+        data, zero = _in_four_bits(w, [data, zero])
     op_type = f"{op.kind.name.title()}Linear"
-    return w.node(op_type, x, *inputs, dtype=op.result.dtype, axis=axis, block_size=block)
+    return w.node(op_type, data, scale, zero, dtype=op.result.dtype, axis=axis, block_size=block)
+
+
+def _in_four_bits(w: Writer, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The IR widens four-bit weights, which must not double the file."""
+    arrays = [tensor.array for tensor in tensors if tensor.array is not None]
+    narrow, low = (ml_dtypes.int4, -8) if tensors[0].dtype.kind == "i" else (ml_dtypes.uint4, 0)
+    fit = (low <= array.min(initial=0) and array.max(initial=0) < low + 16 for array in arrays)
+    if len(arrays) < len(tensors) or not all(fit):
+        return tensors
+    return [w.constant(array, np.dtype(narrow)) for array in arrays]
 
 
 @writes(ops.choose_grid)

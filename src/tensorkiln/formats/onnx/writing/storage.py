@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 
 from tensorkiln.errors import KilnError
 from tensorkiln.formats.onnx.writing.graph import element_type
@@ -34,9 +35,19 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def _stored_size(array: Array) -> int:
+    return (array.size + 1) // 2 if array.dtype.name.endswith("int4") else array.nbytes
+
+
+def _stored_bytes(array: Array) -> Array:
+    if array.dtype.name.endswith("int4"):
+        return np.frombuffer(numpy_helper.from_array(array).raw_data, np.uint8)
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
 def store(model: onnx.ModelProto, weights: Sequence[tuple[str, Array]], path: Path) -> None:
     """Weights that would make the model too large go to one file beside it, `NAME.data`."""
-    outside = model.ByteSize() + sum(array.nbytes for _, array in weights) > LARGEST_MESSAGE
+    outside = model.ByteSize() + sum(_stored_size(array) for _, array in weights) > LARGEST_MESSAGE
     location = f"{path.name}.data"
     try:
         with ExitStack() as stack:
@@ -45,15 +56,16 @@ def store(model: onnx.ModelProto, weights: Sequence[tuple[str, Array]], path: Pa
             for name, array in weights:
                 tensor = model.graph.initializer.add(name=name, dims=array.shape)
                 tensor.data_type = element_type(array.dtype)
-                if data is None or array.nbytes < _SMALLEST_EXTERNAL:
-                    tensor.raw_data = array.tobytes()
+                raw = _stored_bytes(array)
+                if data is None or raw.size < _SMALLEST_EXTERNAL:
+                    tensor.raw_data = raw.tobytes()
                     continue
                 data.write(bytes(-data.tell() % _PAGE))
                 tensor.data_location = onnx.TensorProto.EXTERNAL
-                fields = {"location": location, "offset": data.tell(), "length": array.nbytes}
+                fields = {"location": location, "offset": data.tell(), "length": raw.size}
                 for key, item in fields.items():
                     tensor.external_data.add(key=key, value=str(item))
-                data.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+                data.write(raw.data)
             file.write(model.SerializeToString())
             file.flush()
     except OSError as error:
