@@ -284,3 +284,17 @@ def test_an_equality_holds_only_once_its_sizes_are_known():
     assert kinds(result) == ["exp", "read_sizes", "iota"]
     with pytest.raises(InputError, match="differs"):
         run(result, [np.zeros(3, F32), np.array(4)])
+
+
+def test_sizes_that_contradict_each_other_fail_only_if_their_branch_is_taken():
+    def function(b, taken, x):
+        with b.nested() as then:
+            then.results = [b.conform(b.conform(weights(b, 3), x.shape), [4])]
+        with b.nested() as otherwise:
+            otherwise.results = [weights(b, 4)]
+        return b.cond(taken, then, otherwise)
+
+    x = np.zeros(3, F32)
+    result = after(simplify, build(function, tensor(dtype=BOOL), tensor("n")), [np.False_, x])
+    with pytest.raises(InputError, match="must match"):
+        run(result, [np.True_, x])

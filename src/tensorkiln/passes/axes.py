@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -67,6 +68,7 @@ def _running_products(shape: Shape, axes: Perm) -> list[Dim]:
     return list(itertools.accumulate(permuted(shape, axes), lambda a, b: a * b))
 
 
+@functools.lru_cache(maxsize=4096)
 def regrouped_order(old: Shape, new: Shape, order: Perm) -> Perm | None:
     """The order of `new`'s axes nearest to `order` of `old`'s.
 
@@ -113,6 +115,7 @@ def stretched_shape(own: Shape, old: Shape, new: Shape) -> Shape | None:
 _NOMINAL_SIZE = 64
 
 
+@functools.lru_cache(maxsize=4096)
 def nominal(dim: Dim) -> int:
     if isinstance(dim, int):
         return dim

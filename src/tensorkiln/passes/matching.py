@@ -35,14 +35,12 @@ def uniform(value: Value) -> float | None:
     array = value.constant
     if array is None or not array.size:
         return None
-    first = array.flat[0]
-    # The first test spares weights from being read.
-    if array.flat[-1] != first or array.flat[array.size // 2] != first or (array != first).any():
+    bits = array.view(f"u{array.itemsize}")
+    first = bits.flat[0]
+    # The first two tests spare weights from being read.
+    if bits.flat[-1] != first or bits.flat[bits.size // 2] != first or (bits != first).any():
         return None
-    if array.dtype not in FLOATS:
-        return int(first)
-    mixed_zeros = first == 0 and len(set(array.view(f"u{array.itemsize}").flat)) > 1
-    return None if mixed_zeros else float(first)
+    return float(array.flat[0]) if array.dtype in FLOATS else int(array.flat[0])
 
 
 def either_order(op: Op | None) -> Iterator[tuple[Value, Value]]:

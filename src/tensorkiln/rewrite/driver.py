@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from tensorkiln import ops
+from tensorkiln.errors import ShapeError
 from tensorkiln.ir import Op, OpKind, Region, TensorType, Value
 from tensorkiln.ir.traverse import remove_dead_ops, use_counts
 from tensorkiln.rewrite import duplicates
@@ -47,10 +48,15 @@ class Rules:
 
     A rule gives the values that replace the op's results, or None to decline. It changes no
     existing op. With `merge_duplicates`, an op that repeats an earlier one is replaced by it.
+
+    An `optional` rule also declines by raising `ShapeError`: it may have brought together sizes
+    that contradict each other, in a branch whose checks keep it from ever running.
     """
 
-    def __init__(self, *included: Rules, merge_duplicates: bool = False) -> None:
-        self.merge_duplicates = merge_duplicates
+    def __init__(
+        self, *included: Rules, merge_duplicates: bool = False, optional: bool = False
+    ) -> None:
+        self.merge_duplicates, self.optional = merge_duplicates, optional
         self._rules: list[tuple[Callable[[OpKind], bool], Rule]] = [
             entry for rules in included for entry in rules._rules
         ]
@@ -78,13 +84,18 @@ class Rules:
         fuel = fuel or Fuel()
         start = fuel.used
         remove_dead_ops(region)
-        most = start + _RUNAWAY * (1 + sum(1 for _ in region.walk()))
-        while True:
-            before = fuel.used
-            _Sweep(self, region, fuel, most).visit(region, ChainMap())
-            if fuel.used == before:
-                return fuel.used - start
-            remove_dead_ops(region)
+        most = start + _allowance(region)
+        while _Sweep(self, region, fuel, most).run(region):
+            pass
+        return fuel.used - start
+
+    def sweep(self, region: Region) -> None:
+        """As `apply`, in half the time, for rules that never ask how often a value is used."""
+        _Sweep(self, region, Fuel(), _allowance(region)).run(region)
+
+
+def _allowance(region: Region) -> int:
+    return _RUNAWAY * (1 + sum(1 for _ in region.walk()))
 
 
 class _Sweep:
@@ -93,6 +104,13 @@ class _Sweep:
         self.counts = use_counts(region)
         self.replaced: dict[Value, Value] = {}
         self.dead: set[Op] = set()
+
+    def run(self, region: Region) -> bool:
+        before = self.fuel.used
+        self.visit(region, ChainMap())
+        if changed := self.fuel.used > before:
+            remove_dead_ops(region)
+        return changed
 
     def visit(self, region: Region, seen: ChainMap[Hashable, Op]) -> None:
         b = Rewriter(self.counts)
@@ -135,7 +153,12 @@ class _Sweep:
             return None
         for rule in self.rules.for_kind(op.kind):
             b.origin, b.device = op.origin, op.device
-            results = rule(op, b)
+            try:
+                results = rule(op, b)
+            except ShapeError:
+                if not self.rules.optional:
+                    raise
+                results = None
             if results is None:
                 if b.region.ops or b.region.checks:
                     b.region = Region()

@@ -17,11 +17,15 @@ def identity(op: Op) -> Hashable | None:
     """A key that is equal for ops with equal results, or None if `op` must stay itself."""
     if op.regions or op.effect or op.defines:
         return None
-    attrs = frozenset((name, _key(item)) for name, item in op.attrs.items())
+    attrs = (
+        frozenset(zip(op.attrs, map(_key, op.attrs.values()), strict=True)) if op.attrs else None
+    )
     return op.kind, op.device, attrs, *op.operands
 
 
 def _key(item: Any) -> Hashable:
+    if type(item) is int:
+        return item
     if isinstance(item, tuple):
         return tuple(map(_key, item))
     if isinstance(item, float):

@@ -46,19 +46,27 @@ def assign_layout(region: Region, fuel: Fuel | None = None, *, channels_last: bo
             order = to_last if channels_last else inverse(to_last)
             orders = [order, *(unchanged(x.rank) for x in op.operands[1:])]
             switches[op] = Passage(orders, order, {"channels_last": channels_last})
-    # A back end may rely on the layout that it asked for, so this takes no fuel.
-    _reorder(region, switches)
-    minimise_transposes(region, fuel)
+    if switches:
+        # A back end may rely on the layout that it asked for, so this takes no fuel.
+        _reorder(region, switches)
+        _improve(region, fuel)
+        simplify(region, fuel, recognise=False)
 
 
 def minimise_transposes(region: Region, fuel: Fuel | None = None) -> None:
-    if not any(op.kind is ops.transpose for op in region.walk()):
-        return
-    _reorder(region, {})
-    _move(region, Choice.sink, fuel)
-    if _move(region, Choice.hoist, fuel):
+    transposes = [op for op in region.walk() if op.kind is ops.transpose]
+    if any(op.operands[0].producer(ops.transpose) for op in transposes):
+        _reorder(region, {})
+    if transposes and _improve(region, fuel):
+        simplify(region, fuel, recognise=False)
+
+
+def _improve(region: Region, fuel: Fuel | None) -> bool:
+    sunk = _move(region, Choice.sink, fuel)
+    hoisted = _move(region, Choice.hoist, fuel)
+    if hoisted:
         _move(region, Choice.sink, fuel)
-    simplify(region, fuel, recognise=False)
+    return sunk or hoisted
 
 
 def _move(
@@ -93,4 +101,4 @@ def _reorder(region: Region, chosen: Mapping[Op, Passage]) -> None:
         results = b.again_all(op, *operands, **passage.attrs)
         return [b.transpose(value, inverse(passage.result)) for value in results]
 
-    rules.apply(region)
+    rules.sweep(region)

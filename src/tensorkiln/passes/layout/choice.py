@@ -6,9 +6,10 @@ order, other than its own, in which it is read. A minimum cut then says which op
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable
-from typing import NamedTuple
+from collections.abc import Collection, Hashable, Iterator
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln import ops
 from tensorkiln.ir import Op, Region, TensorType, Value
@@ -31,6 +32,9 @@ class _Read(NamedTuple):
     position: int = 0
 
 
+Stakes: TypeAlias = list[tuple[Value, list[_Read], int]]
+
+
 def _source(value: Value) -> tuple[Value, Perm]:
     op = value.producer(ops.transpose)
     return (op.operands[0], op.perm) if op else (value, unchanged(value.rank))
@@ -41,7 +45,7 @@ def _cost(value: Value) -> int:
         value = op.operands[0]
     if value.constant is not None:
         return 0
-    return nominal(value.size) * value.dtype.itemsize + _COST_OF_ANY_TRANSPOSE
+    return math.prod(map(nominal, value.shape)) * value.dtype.itemsize + _COST_OF_ANY_TRANSPOSE
 
 
 def _flattens_for_matrices(region: Region) -> set[Op]:
@@ -85,11 +89,10 @@ class Choice:
                 source, perm = _source(value)
                 if source is not value or source.op in self.options:
                     order = permuted(inverse(perm), self._made(source, True))
-                    offers.append((nominal(value.size), order))
+                    offers.append((math.prod(map(nominal, value.shape)), order))
             if offers and op not in self.indifferent:
                 self._offer(op, passages.from_operand(op, max(offers, key=lambda o: o[0])[1]))
-        _, staying = self._network().cut()
-        return self._unless_worse([op for op in self.options if op not in staying])
+        return self._chosen(eagerly=True)
 
     def hoist(self) -> dict[Op, Passage]:
         """Moves transposes earlier, where that moves less."""
@@ -98,8 +101,7 @@ class Choice:
                 wanted = (self._wanted(read, True) for read in self.reads.get(value, ()))
                 if order := next((o for o in wanted if moves_data(value.shape, o)), None):
                     self._offer(op, passages.from_result(op, order))
-        changing, _ = self._network().cut()
-        return self._unless_worse([op for op in self.options if op in changing])
+        return self._chosen(eagerly=False)
 
     def _offer(self, op: Op, passage: Passage | None) -> None:
         if passage is not None:
@@ -116,35 +118,43 @@ class Choice:
     def _layout(self, value: Value, read: _Read, changed: bool) -> Perm:
         return long_axes(value.shape, self._wanted(read, changed))
 
-    def _costly_reads(self, value: Value) -> list[_Read]:
-        def free(read: _Read) -> bool:
+    def _stakes(self) -> Iterator[tuple[Value, list[_Read], int]]:
+        """Each tensor that an option touches, its reads that need a layout, and its cost."""
+        for value, uses in self.reads.items():
+            if value.op not in self.options and all(read.op not in self.options for read in uses):
+                continue
             leading = {self._made(value, changed)[0] for changed in (False, True)}
-            return read.op in self.indifferent and leading == {read.perm[0]}
+            uses = [r for r in uses if r.op not in self.indifferent or leading != {r.perm[0]}]
+            if cost := _cost(value):
+                yield value, uses, cost
 
-        return [read for read in self.reads[value] if not free(read)]
+    def _chosen(self, *, eagerly: bool) -> dict[Op, Passage]:
+        """The options of a cheapest cut: all that cost nothing more, or only those that pay."""
+        stakes = list(self._stakes())
+        must_change, must_stay = self._network(stakes).cut()
+        changing = {
+            op: passage
+            for op, passage in self.options.items()
+            if (op not in must_stay if eagerly else op in must_change)
+        }
+        worse = changing and self._total(stakes, changing) > self._total(stakes, ())
+        return {} if worse else changing
 
-    def _unless_worse(self, changing: list[Op]) -> dict[Op, Passage]:
-        if not changing or self._total(set(changing)) > self._total(()):
-            return {}
-        return {op: self.options[op] for op in changing}
-
-    def _total(self, changing: Collection[Op]) -> int:
+    def _total(self, stakes: Stakes, changing: Collection[Op]) -> int:
         total = 0
-        for value in self.reads:
-            layouts = {self._layout(value, r, r.op in changing) for r in self._costly_reads(value)}
+        for value, uses, cost in stakes:
+            layouts = {self._layout(value, read, read.op in changing) for read in uses}
             layouts.discard(long_axes(value.shape, self._made(value, value.op in changing)))
-            total += len(layouts) and len(layouts) * _cost(value)
+            total += len(layouts) * cost
         return total
 
-    def _network(self) -> Network:
+    def _network(self, stakes: Stakes) -> Network:
         """Ops on the source's side change. What a cut cannot express is counted too dear."""
         network = Network()
-        for value, uses in self.reads.items():
-            if value.op not in self.options and all(r.op not in self.options for r in uses):
-                continue
+        for value, uses, cost in stakes:
             # For each layout, the ops that want it if they stay, and if they change.
             wants: dict[Perm, tuple[set[Op | None], set[Op | None]]] = {}
-            for read in self._costly_reads(value):
+            for read in uses:
                 for changed in (False, True):
                     layout = self._layout(value, read, changed)
                     wants.setdefault(layout, (set(), set()))[changed].add(read.op)
@@ -156,10 +166,10 @@ class Choice:
                 after: Hashable = value.op if made[1] == layout else SINK
                 if staying & changing:
                     if layout in made:
-                        network.connect(before, after, _cost(value))
+                        network.connect(before, after, cost)
                     continue
-                network.connect(before, (value, layout, False), _cost(value))
-                network.connect((value, layout, True), after, _cost(value))
+                network.connect(before, (value, layout, False), cost)
+                network.connect((value, layout, True), after, cost)
                 for op in staying:
                     network.connect((value, layout, False), op)
                 for op in changing:

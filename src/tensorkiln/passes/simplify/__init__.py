@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from tensorkiln.ir import Region
 from tensorkiln.passes.simplify import (
     activations,
@@ -18,17 +20,12 @@ from tensorkiln.passes.simplify import (
 from tensorkiln.passes.simplify.equalities import resolve_known_sizes
 from tensorkiln.rewrite import Fuel, Rules
 
-TIDY = Rules(
-    constants.rules,
-    algebra.rules,
-    views.rules,
-    indexing.rules,
-    control.rules,
-    merge_duplicates=True,
-)
-RECOGNISE = Rules(TIDY, activations.rules, norms.rules, attention.rules, merge_duplicates=True)
+_combined = partial(Rules, merge_duplicates=True, optional=True)
+
+TIDY = _combined(constants.rules, algebra.rules, views.rules, indexing.rules, control.rules)
+RECOGNISE = _combined(TIDY, activations.rules, norms.rules, attention.rules)
 # These take apart the patterns that recognition looks for, so they run after it.
-FOLD = Rules(TIDY, weights.rules, epilogues.rules, merge_duplicates=True)
+FOLD = _combined(TIDY, weights.rules, epilogues.rules)
 
 
 def simplify(region: Region, fuel: Fuel | None = None, *, recognise: bool = True) -> None:
