@@ -2,7 +2,6 @@ import runpy
 from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 from onnx_support import Sym, assert_same, normal, op_model, parse_model, run_ort
 
@@ -129,16 +128,11 @@ def test_the_example_plugin_agrees_with_onnx_runtime(name, attributes):
 
 
 def test_style_candy(test_data):
-    model = onnx.load(test_data / "models/onnx/style_candy.onnx")
+    model = test_data / "models/onnx/style_candy.onnx"
     with pytest.raises(tk.KilnError, match="Affine, Crop, ImageScaler"):
         tk.compile(model)
     runpy.run_path(LEGACY_OPS)
-    # It is fully convolutional, and a smaller picture takes a fiftieth of the time.
-    del model.graph.value_info[:]
-    for value in (model.graph.input[0], *model.graph.output):
-        for size in value.type.tensor_type.shape.dim[2:]:
-            size.dim_value = 96
-    feeds = {"inputImage": np.abs(normal(1, 3, 96, 96)) * 80}
+    feeds = {"inputImage": np.abs(normal(1, 3, 720, 720)) * 80}
     program = tk.compile(model)
     assert program.host_ops == []
     assert_same([program(*feeds.values())], run_ort(model, feeds), tolerance=2e-3)

@@ -170,6 +170,23 @@ def test_sizes_that_break_an_assumption_get_a_specialisation(backend, monkeypatc
         program(normal(3), normal(2))
 
 
+def test_a_one_may_broadcast_inside_a_branch(backend):
+    model = parse_model("""
+        g (bool c, float[n] a, float[m] b) => (y) {
+            y = If(c) <
+                then_branch = yes () => (float[?] sum) { sum = Add(a, b) },
+                else_branch = no () => (float[?] negative) { negative = Neg(a) }
+            >
+        }""")
+    program = tk.compile(model, backend=backend)
+    for c, n, m in [(False, 3, 1), (True, 3, 1), (True, 3, 1), (True, 5, 1), (True, 2, 2)]:
+        assert_agrees(program, model, {"c": np.array(c), "a": normal(n), "b": normal(m, seed=1)})
+    assert program(True, [1, 2], [3]).tolist() == [4, 5]
+    with pytest.raises(tk.KilnError, match="does not broadcast"):
+        program(True, normal(3), normal(2))
+    assert len(program._versions.special) == 1
+
+
 def test_one_name_for_two_sizes(lookup, backend):
     for count in (3, 4, 5):
         assert lookup(X, [1] * count)[1].tolist() == [20] * count

@@ -12,6 +12,10 @@ from tensorkiln.ir import Array, DType
 from tensorkiln.ir.types import F32, F64, format_shape
 
 
+class WrongBuffer(InputError):
+    """A buffer given for an output is not of the output's type."""
+
+
 def quoted(names: Collection[Any]) -> str:
     return ", ".join(map(repr, names)) or "none"
 
@@ -118,7 +122,7 @@ def _overlap(buffer: Array, given: Any) -> bool:
 
 def check_buffer(name: str, buffer: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     if buffer.shape != shape or buffer.dtype != dtype:
-        raise InputError(
+        raise WrongBuffer(
             f"out[{name!r}] must be {dtype.name}{format_shape(shape)}, "
             f"not {buffer.dtype}{format_shape(buffer.shape)}"
         )

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.backends.arguments import check_buffer, dense
+from tensorkiln.backends.arguments import WrongBuffer, check_buffer, dense
 from tensorkiln.backends.native import NativeCode, NativePlan
 from tensorkiln.backends.signature import Signature
-from tensorkiln.errors import InputError
 from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, Op, OpKind, Region, Symbol
 from tensorkiln.ir.traverse import symbols_in
@@ -126,7 +125,7 @@ class HostPlan:
         for at, buffer in given:
             name = self.module.signature.outputs[at][0]
             if not isinstance(results[at], np.ndarray):
-                raise InputError(f"output {name!r} is a list, and cannot be given a buffer")
+                raise WrongBuffer(f"output {name!r} is a list, and cannot be given a buffer")
             check_buffer(name, buffer, results[at].shape, results[at].dtype)
         for at, buffer in given:
             np.copyto(buffer, results[at])

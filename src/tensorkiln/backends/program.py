@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from tensorkiln.backends import arguments
 from tensorkiln.backends.cpu.system import after_fork
 from tensorkiln.backends.versions import Plan, Versions
-from tensorkiln.errors import InputError, RunError
+from tensorkiln.errors import InputError, ModelError, RunError, UnsupportedError
 from tensorkiln.ir import Array
 from tensorkiln.ir.graph import TensorSpec
 
@@ -57,7 +58,10 @@ class Program:
         """Takes the inputs in order. One output is an array; several are a tuple."""
         try:
             plan, arrays = self._prepare(arrays)
-            results = plan.run(arrays)
+            try:
+                results = plan.run(arrays)
+            except InputError as error:
+                results = self._run_again(error, arrays, None)
         except MemoryError as error:
             raise _out_of_memory(error) from None
         return results[0] if len(results) == 1 else results
@@ -76,13 +80,15 @@ class Program:
             given = arguments.in_order(inputs, names)
         try:
             plan, arrays = self._prepare(given)
-            if out is None:
-                results = plan.run(arrays)
-            else:
+            buffers = None
+            if out is not None:
                 # Both what was given and what it became: a conversion may be a view or a copy.
                 used = given if arrays is given else given + arrays
                 buffers = arguments.output_buffers(out, self._output_names, names * 2, used)
-                results = plan.run_into(arrays, buffers)
+            try:
+                results = plan.run(arrays) if buffers is None else plan.run_into(arrays, buffers)
+            except InputError as error:
+                results = self._run_again(error, arrays, buffers)
         except MemoryError as error:
             raise _out_of_memory(error) from None
         return dict(zip(self._output_names, results))  # noqa: B905 (strict doubles the cost)
@@ -104,7 +110,23 @@ class Program:
         except (AttributeError, LookupError, TypeError):
             pass
         arrays = self._convert(given)
-        return self._plans.get(self._key(arrays)) or self._new_plan(arrays), arrays
+        plan = self._plans.get(self._key(arrays))
+        return plan or self._keep(arrays, *self._versions.plan(arrays)), arrays
+
+    def _run_again(
+        self, error: InputError, arrays: tuple[Any, ...], buffers: Sequence[Array | None] | None
+    ) -> tuple[Any, ...]:
+        """A check inside a branch or a loop may have failed only because a one should broadcast."""
+        if not isinstance(error, arguments.WrongBuffer):
+            with contextlib.suppress(InputError, ModelError, UnsupportedError):
+                if found := self._versions.plan_with_ones(arrays):
+                    plan = found[0]
+                    results = (
+                        plan.run(arrays) if buffers is None else plan.run_into(arrays, buffers)
+                    )
+                    self._keep(arrays, *found)
+                    return results
+        raise error
 
     def _key(self, arrays: tuple[Any, ...]) -> Hashable:
         types = [
@@ -127,8 +149,7 @@ class Program:
             for (name, dtype, _), item in zip(self._inputs, given, strict=True)
         )
 
-    def _new_plan(self, arrays: tuple[Any, ...]) -> Plan:
-        plan, deciding = self._versions.plan(arrays)
+    def _keep(self, arrays: tuple[Any, ...], plan: Plan, deciding: set[int]) -> Plan:
         with self._lock:
             if self._versions.dropped != self._dropped:
                 self._plans.clear()  # They would keep dropped code and weights alive.

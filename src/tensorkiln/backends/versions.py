@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tensorkiln.backends.signature import Signature, UnmetAssumption, check_shape
@@ -74,12 +74,36 @@ class Versions:
         known = Facts({}, {})
         try:
             compiled, known = self._complete(self.general, known, arrays)
-            sizes = compiled.signature.bind(arrays)
+            return self._bound(compiled, known, arrays)
         except UnmetAssumption as unmet:
-            compiled, known = self._fall_back(unmet, known, arrays)
-            sizes = compiled.signature.bind(arrays)
-        read = {position for position, _ in compiled.signature.reads}
-        return compiled.plan(sizes), read | set(map(self.names.index, known.values))
+            pairs = zip(self.names, arrays, strict=True)
+            shapes = {name: array.shape for name, array in pairs if name not in self.lists}
+            read = {self.names[position]: arrays[position] for position in unmet.read_inputs}
+            loose = Facts(self._loose_shapes(arrays), known.values)
+            for facts in (loose, Facts(shapes, {**known.values, **read})):
+                with contextlib.suppress(KilnError):
+                    return self._plan_under(facts, arrays)
+            raise InputError(str(unmet)) from None
+
+    def plan_with_ones(self, arrays: tuple[Any, ...]) -> tuple[Plan, set[int]] | None:
+        """For a check that failed in mid-run: a version that knows which open sizes are one."""
+        has_ones = any(
+            actual == 1 and not isinstance(declared, int)
+            for (name, _, shape), array in zip(self.inputs, arrays, strict=True)
+            if name not in self.lists
+            for declared, actual in zip(shape or [None] * array.ndim, array.shape, strict=True)
+        )
+        return self._plan_under(Facts(self._loose_shapes(arrays), {}), arrays) if has_ones else None
+
+    def _plan_under(self, facts: Facts, arrays: tuple[Any, ...]) -> tuple[Plan, set[int]]:
+        return self._bound(*self._complete(self._specialised(facts, arrays), facts, arrays), arrays)
+
+    def _bound(
+        self, compiled: Compiled, facts: Facts, arrays: tuple[Any, ...]
+    ) -> tuple[Plan, set[int]]:
+        deciding = {position for position, _ in compiled.signature.reads}
+        deciding.update(map(self.names.index, facts.values))
+        return compiled.plan(compiled.signature.bind(arrays)), deciding
 
     def _complete(
         self, version: Version, facts: Facts, arrays: tuple[Any, ...]
@@ -107,23 +131,8 @@ class Versions:
                 raise InputError(f"the model cannot take these inputs: {error}") from None
         return version, facts
 
-    def _fall_back(
-        self, unmet: UnmetAssumption, known: Facts, arrays: tuple[Any, ...]
-    ) -> tuple[Compiled, Facts]:
-        for facts in self._closer_facts(unmet, known, arrays):
-            with contextlib.suppress(KilnError):
-                compiled, facts = self._complete(self._specialised(facts, arrays), facts, arrays)
-                compiled.signature.bind(arrays)
-                return compiled, facts
-        raise InputError(str(unmet)) from None
-
-    def _closer_facts(
-        self, unmet: UnmetAssumption, known: Facts, arrays: tuple[Any, ...]
-    ) -> Iterator[Facts]:
-        """First only the ones that may broadcast and the names that clash, so that the version
-        serves other sizes too. Then everything.
-        """
-        loose, exact = {}, {}
+    def _loose_shapes(self, arrays: tuple[Any, ...]) -> dict[str, tuple[int | str | None, ...]]:
+        """Fixes only the ones and splits only the names that clash, to serve other sizes too."""
         labels: dict[str, dict[int, str]] = {}
 
         def size(declared: int | str | None, actual: int) -> int | str | None:
@@ -132,13 +141,11 @@ class Versions:
             group = labels.setdefault(declared, {})
             return group.setdefault(actual, declared + "'" * len(group))
 
-        for (name, _, declared), array in zip(self.inputs, arrays, strict=True):
-            if name not in self.lists:
-                exact[name] = array.shape
-                loose[name] = tuple(map(size, declared or [None] * array.ndim, array.shape))
-        yield Facts(loose, known.values)
-        read = {self.names[position]: arrays[position] for position in unmet.read_inputs}
-        yield Facts(exact, {**known.values, **read})
+        return {
+            name: tuple(map(size, declared or [None] * array.ndim, array.shape))
+            for (name, _, declared), array in zip(self.inputs, arrays, strict=True)
+            if name not in self.lists
+        }
 
     def _specialised(self, facts: Facts, arrays: tuple[Any, ...]) -> Version:
         values = sorted((name, array.tobytes()) for name, array in facts.values.items())
