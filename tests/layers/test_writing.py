@@ -112,9 +112,11 @@ def test_slices_of_any_length(start, end, step, opset, path):
 
 @pytest.mark.parametrize("opset", [11, None])
 def test_loops_branches_and_sizes_from_data(opset, path):
-    model = parse_model("""g (float[n] x, int64 count, bool flip) => (float[?] y, float[?, n] rows, int64[1, ?] at) {
+    model = parse_model("""g (float[n] x, int64 count, bool flip)
+        => (float[?] y, float[?, n] rows, int64[1, ?] at) {
         yes = Constant<value = bool {1}>()
-        grown, rows = Loop(count, yes, x) <body = b (int64 i, bool c, float[?] v) => (bool d, float[?] w, float[n] row) {
+        grown, rows = Loop(count, yes, x) <body = b (int64 i, bool c, float[?] v)
+            => (bool d, float[?] w, float[n] row) {
             d = Identity(c)
             w = Concat<axis = 0>(v, x)
             f = Cast<to = 1>(i)

@@ -63,7 +63,8 @@ def _attend(
         hidden = b.constant(node.attr("mask_filter_value", -10000.0), q.dtype)
         masks.append(b.select(_visible(node, b, mask, batch, keys), 0, hidden))
     if node.attr("unidirectional", 0):
-        past = keys - queries if node.op_type != "MultiHeadAttention" or node.inputs[6:] else 0
+        cached = node.op_type != "MultiHeadAttention" or any(node.inputs[6:])
+        past = keys - queries if cached else 0
         masks.append(b.less_equal(0, distances(b, queries, keys, past)))
     return join_heads(b, Heads(node, b, q, k, v).attend(masks, fill=_LOWEST))
 

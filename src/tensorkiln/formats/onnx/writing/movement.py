@@ -63,7 +63,7 @@ def reshaped(w: Writer, x: Tensor | Value, old: Shape, new: Shape) -> Tensor:
     if len(old) == len(new) and len(renamed) < (1 if 0 in new else 2):
         return w.tensor(x)
     if (array := w.tensor(x).array) is not None and not dims.symbols(*new):
-        return w.constant(array.reshape(new), hint=w.tensor(x).hint)  # type: ignore[arg-type]
+        return w.constant(array.reshape(new), hint=w.tensor(x).hint)
     for op_type, short, long in (("Unsqueeze", old, new), ("Squeeze", new, old)):
         if axes := _added_ones(short, long):
             return w.with_axes(op_type, x, axes)
