@@ -9,6 +9,8 @@ from onnx import helper
 from onnx_support import Const, Sym, assert_same, make_model, normal, op_model, parse_model, run_ort
 
 import tensorkiln as tk
+from tensorkiln import ops
+from tensorkiln.formats.onnx import write
 from tensorkiln.formats.onnx.writing import storage
 
 
@@ -209,3 +211,12 @@ def test_four_bit_weights_stay_four_bit(path):
     model, feeds = op_model("MatMulNBits", normal(3, 128), packed, Const(normal(64, 4)), **options)
     largest = max(saved(model, path, feeds).graph.initializer, key=lambda t: len(t.raw_data))
     assert (largest.data_type, len(largest.raw_data)) == (onnx.TensorProto.UINT4, packed.array.size)
+
+
+def test_every_primitive_has_a_rule():
+    assert [k for k in ops.KINDS.values() if not k.decompose and k not in write.RULES] == []
+
+
+def test_an_image_decoder_is_written(path):
+    model, _ = op_model("ImageDecoder", Sym(np.zeros(9, np.uint8), "n"), pixel_format="Grayscale")
+    assert saved(model, path).graph.node[0].attribute == model.graph.node[0].attribute

@@ -112,6 +112,12 @@ def unique(w: Writer, op: Op) -> Sequence[Tensor]:
     return w.nodes("Unique", [wide], [wide.dtype, *[I64] * 3], axis=axis, sorted=int(op.sorted))[1:]
 
 
+@writes(dynamic.decode_image)
+def decode_image(w: Writer, op: Op) -> Tensor:
+    pixel_format = "Grayscale" if op.channels == 1 else "RGB"
+    return w.node("ImageDecoder", *op.operands, pixel_format=pixel_format)
+
+
 @writes(random)
 def random_numbers(w: Writer, op: Op) -> Sequence[Tensor]:
     op_type = f"Random{op.distribution.title()}"
