@@ -76,6 +76,12 @@ def test_unsorted_nodes_and_initializers_listed_as_inputs():
     check_model(model, feeds)
 
 
+def test_names_that_are_not_utf8(tmp_path):
+    data = parse_model("g (float[qq] qq) => (y) { y = Neg(qq) }").SerializeToString()
+    (path := tmp_path / "model.onnx").write_bytes(data.replace(b"qq", b"q\xff"))
+    assert shapes(read(path).inputs) == {r"q\xff": (r"q\xff",)}
+
+
 def test_a_long_chain_needs_no_recursion():
     nodes = [helper.make_node("Neg", [f"t{i}"], [f"t{i + 1}"]) for i in range(3000)]
     model, feeds = make_model(nodes[::-1], {"t0": X}, ["t3000"])

@@ -9,7 +9,8 @@ from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, Op, Region, Symbol, TensorType, Value, dims
 from tensorkiln.ir.graph import Needs
 from tensorkiln.ir.traverse import free_symbols, reads
-from tensorkiln.ops.folding import SMALL
+
+_MOST_PINNED = 64
 
 
 class Incomplete(Exception):
@@ -35,6 +36,9 @@ def resolve(
             live = live.difference(op.results).union(reads(op))
             unbound = unbound.difference(op.defines) | free_symbols(op)
             needed.append(op)
+    # An input of unknown length is judged, and its value asked for, once its length is known.
+    unsized = {v for v in live if v in params and _is_small(v) and not isinstance(v.size, int)}
+    live, unbound = live - unsized, unbound | dims.symbols(*(value.size for value in unsized))
     axes = {
         (param.name or "", axis): symbol
         for param in params
@@ -56,4 +60,4 @@ def _is_small(value: Value) -> bool:
     """Whether compiling for each of its values is reasonable: an axis, a scale, a list of them."""
     if not isinstance(value.type, TensorType):
         return False
-    return value.size <= SMALL if isinstance(value.size, int) else value.rank == 1
+    return value.size <= _MOST_PINNED if isinstance(value.size, int) else value.rank == 1

@@ -174,8 +174,17 @@ def _load(path: Path) -> onnx.ModelProto:
         raise ModelError("the file is not ONNX, or is cut short: fetch it again") from None
 
 
+def _text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def _names(names: Iterable[str]) -> list[str]:
+    return list(map(_text, names))
+
+
 def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
+    return "" if name == "ai.onnx" else _text(name)
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
@@ -201,8 +210,8 @@ def _sizes(shape: onnx.TensorShapeProto) -> Iterator[int | str | None]:
             yield size.dim_value if size.dim_value >= 0 else None
         else:
             # Exporters write these for sizes that have nothing to do with each other.
-            blank = size.dim_param in ("", "None", "-1", "*") or size.dim_param.startswith("?")
-            yield None if blank else size.dim_param
+            name = _text(size.dim_param)
+            yield None if name in ("", "None", "-1", "*") or name.startswith("?") else name
 
 
 class Parser:
@@ -210,27 +219,27 @@ class Parser:
         self.tensors = tensors
 
     def graph(self, graph: onnx.GraphProto) -> SourceGraph:
-        constants = {tensor.name: self.tensors.dense(tensor) for tensor in graph.initializer}
+        constants = {_text(t.name): self.tensors.dense(t) for t in graph.initializer}
         constants |= {t.values.name: self.tensors.sparse(t) for t in graph.sparse_initializer}
         described = (*graph.value_info, *graph.output, *graph.input)
         return SourceGraph(
             [self.node(node) for node in graph.node],
-            [info.name for info in graph.input if info.name not in constants],
-            [info.name for info in graph.output],
+            [name for info in graph.input if (name := _text(info.name)) not in constants],
+            [_text(info.name) for info in graph.output],
             constants,
-            {info.name: declared_type(info.type) for info in described},
+            {_text(info.name): declared_type(info.type) for info in described},
         )
 
     def function(self, function: onnx.FunctionProto) -> Function:
         nodes = [self.node(node) for node in function.node]
-        body = SourceGraph(nodes, list(function.input), list(function.output))
+        body = SourceGraph(nodes, _names(function.input), _names(function.output))
         defaults = {item.name: self.attribute(item) for item in function.attribute_proto}
         return Function(body, defaults, _opsets(function.opset_import))
 
     def node(self, node: onnx.NodeProto) -> SourceNode:
         attributes = {item.name: self.attribute(item) for item in node.attribute}
-        identity = (node.op_type, _domain(node.domain), node.overload, node.name)
-        return SourceNode(*identity, list(node.input), list(node.output), attributes)
+        identity = (_text(node.op_type), _domain(node.domain), node.overload, _text(node.name))
+        return SourceNode(*identity, _names(node.input), _names(node.output), attributes)
 
     def attribute(self, attribute: onnx.AttributeProto) -> Any:
         if attribute.ref_attr_name:

@@ -83,6 +83,8 @@ def _position(node: Node, bound: Dim, size: Dim) -> Dim:
             return size if bound > 0 else -1
     if _at_least_zero(node, bound, assume=True) == bound:
         return bound
+    if _at_least_zero(node, -1 - bound, assume=True) == -1 - bound:
+        return bound + size
     return bound + dims.less(bound, 0) * size
 
 
