@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -99,7 +99,7 @@ def split_convolution(b: Rewriter, op: Op, split: Split) -> Value:
     spare = split.pieces * split.taps - filters.shape[-1]
     taps = np.pad(filters, [(0, 0)] * (filters.ndim - 1) + [(0, spare)]).reshape(-1, split.taps)
     transformed = (to_filter.astype(F32) @ taps.T).reshape(-1, *filters.shape[:-1], split.pieces, 1)
-    geometry = {
+    geometry: dict[str, Any] = {
         "strides": (*op.strides, 1),
         "dilations": (*op.dilations[:-1], 1, 1),
         "channels_last": True,

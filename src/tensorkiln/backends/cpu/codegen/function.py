@@ -259,9 +259,13 @@ class Function:
             with self.repeat(state):
                 carry[:] = state[2:]
                 yield state[1]
-                following = state[1] + stride
+                following = self._opaque(state[1] + stride)
                 state[:] = [following < end, following, *carry]
             carry[:] = state[2:]
+
+    def _opaque(self, counter: Reg) -> Reg:
+        """Hides a counter from loop strength reduction, which doubles LLVM's time for no gain."""
+        return self.pinned(I64, 1, f'call i64 asm "", "=r,0"({counter}) memory(none) willreturn')
 
     def finish(self, result: Index | None = None) -> None:
         """Returns from the function. Whatever is written next is unreachable."""

@@ -111,7 +111,7 @@ class Tiles:
         if not isinstance(right, Constants):
             return self._copy_panel(k, right, number)
         buffer = k.context.weights.add(
-            (right.key, type(self), self.columns, self.dtype),
+            (right.key, type(self).__name__, self.columns, self.dtype),
             self.dtype,
             packing.packed_size(right.matrices, self.columns),
             lambda out: self._pack(right.matrices, out),
