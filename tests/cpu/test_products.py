@@ -222,3 +222,23 @@ def test_one_hot_product_is_a_gather(dtype):
     program = native(build, tensor(8, 1, dtype=dtype))
     assert "matmul" not in program.kinds
     program.check(np.array([0, 4, 5, -1, 2, 2.5, 900, -0.5]).astype(dtype)[:, None])
+
+
+@pytest.mark.parametrize("precision", ["float32", "bf16"])
+def test_depth_cut_into_slabs(target, precision):
+    rng = np.random.default_rng(0)
+    matrix, filters = (
+        rng.integers(-3, 4, shape).astype(F32) for shape in [(360, 70), (41, 42, 3, 2)]
+    )
+
+    def build(b, x, image):
+        return [
+            b.matmul(x, b.constant(matrix)),
+            b.conv(image, b.constant(filters), channels_last=True),
+        ]
+
+    small_cache = dataclasses.replace(TARGETS[target], l2_bytes=16 * 1024, bf16_products=True)
+    types = tensor("n", 360), tensor(1, 9, "n", 42)
+    program = native(build, *types, target=small_cache, threads=2, precision=precision)
+    for n in (2, 5, 301):
+        program.check(*(x.round() for x in program.inputs(n=n)), tolerance=0)

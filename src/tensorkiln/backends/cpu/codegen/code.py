@@ -210,6 +210,18 @@ class Code(Function):
         text = f"shufflevector {value}, {other}, <{len(picks)} x i32> <{order}>"
         return self.pure(value.dtype, len(picks), text, value, other)
 
+    def joined(self, parts: Sequence[Reg], width: int = 0) -> Reg:
+        """Equal vectors end to end, cut to `width`. LLVM interleaves the work on a wide one."""
+        width = width or len(parts) * parts[0].lanes
+        while len(parts) > 1:
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+            parts = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]
+        return self.shuffle(parts[0], range(width))
+
+    def split(self, value: Reg, lanes: int) -> list[Reg]:
+        starts = range(0, value.lanes, lanes)
+        return [self.shuffle(value, range(first, first + lanes)) for first in starts]
+
     def count_up(self, lanes: int, dtype: DType = I64) -> Reg:
         """Zero, one, two and so on."""
         items = ", ".join(f"{type_text(dtype)} {lane}" for lane in range(lanes))

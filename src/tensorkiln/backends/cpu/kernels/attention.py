@@ -25,7 +25,8 @@ from tensorkiln.ir.types import BOOL, F32
 
 _FEW_QUERIES = 3
 _KEYS_PER_BLOCK = 96
-_QUERIES_PER_TASK = 256
+_QUERIES_PER_TASK = 512
+_VECTORS_AT_ONCE = 4
 # The running maximum starts finite, so that a score of minus infinity gets a weight of zero.
 _LOWEST = float(np.finfo(F32).min)
 # Beside a score above the second of these, one at or below the first has a weight of exactly zero.
@@ -58,7 +59,7 @@ class Attention:
 
 
 def query_tile(target: Target, queries: int) -> Tile:
-    return choose_tile(target, _KEYS_PER_BLOCK, max(queries, 16), 64, narrow_last_panel=False)
+    return choose_tile(target, _KEYS_PER_BLOCK, max(queries, 16), narrow_last_panel=False)
 
 
 def attention_kernels(context: Context, layer: Attention) -> list[Launch]:
@@ -222,7 +223,7 @@ class _ManyQueries(_Writer):
         return state[1]
 
     def _attend(self, query: Reg, state: Reg, start: Reg, count: Reg) -> None:
-        k, tile = self.k, self.tile
+        k = self.k
         before = self._load(state, self.state_rows - 2)
         count = self._keys_that_matter(query, before, start, count)
         with k.when(count > 0):
@@ -230,17 +231,27 @@ class _ManyQueries(_Writer):
             decay = [
                 exp_of_negative(k, old - new) for old, new in zip(before, highest, strict=True)
             ]
-            totals = [k.constant(0, F32, tile.lanes)] * tile.vectors
-            with k.loop(0, count, carry=totals) as i:
-                pairs = zip(self._load(self.scores, i), highest, strict=True)
-                weights = [exp_of_negative(k, score - top) for score, top in pairs]
-                self._store(weights, self.scores, i)
-                totals[:] = [total + weight for total, weight in zip(totals, weights, strict=True)]
+            totals = self._exponentiate(count, highest)
             self._store(highest, state, self.state_rows - 2)
             self._add_to(state, self.state_rows - 1, decay, totals)
             # The decay waits in memory, as the tile needs every register.
             self._store(decay, self.scores, self.block)
             self._weigh_values(state, count)
+
+    def _exponentiate(self, count: Reg, highest: Sequence[Reg]) -> list[Reg]:
+        """Turns the scores into weights, and sums those. Several keys at once hide the latency."""
+        k, tile = self.k, self.tile
+        totals = [k.constant(0, F32, tile.lanes)] * tile.vectors
+        most = max(_VECTORS_AT_ONCE // tile.vectors, 1)
+        whole = k.quotient(count, most) * most
+        for keys, start, stop in [(most, k.reg(0), whole), (1, whole, count)][:most]:
+            with k.loop(start, stop, keys, totals) as i:
+                scores = k.load(self.scores, F32, keys * tile.columns, i * tile.columns)
+                weights = exp_of_negative(k, scores - k.joined([*highest] * keys))
+                k.store(weights, self.scores, i * tile.columns)
+                for number, part in enumerate(k.split(weights, tile.lanes)):
+                    totals[number % tile.vectors] += part
+        return totals
 
     def _add_to(self, state: Reg, row: Index, decay: Sequence[Reg], sums: Sequence[Reg]) -> None:
         terms = zip(self._load(state, row), decay, sums, strict=True)
@@ -250,21 +261,24 @@ class _ManyQueries(_Writer):
         self, query: Reg, state: Reg, start: Reg, count: Reg, highest: list[Reg]
     ) -> list[Reg]:
         k, layer, tile = self.k, self.layer, self.tile
-        with k.loop(0, count, tile.rows) as first:
+        with k.loop(0, count, tile.rows, None if layer.masks else highest) as first:
             rows = [
                 k.element(self.keys, F32, (first + i) * self.key_stride) for i in range(tile.rows)
             ]
             sums = multiply(k, tile, F32, rows, state, [Depth(layer.depth, 1)], tile.columns)
             for row, scores in enumerate(sums):
                 self._store(scores, self.scores, first + row)
+                if not layer.masks:
+                    highest[:] = map(k.maximum, list(highest), scores)
+        if not layer.masks:
+            return highest
         with k.loop(0, count, carry=highest) as i:
             scores = self._load(self.scores, i)
-            if layer.masks:
-                scores = [
-                    self.masked(s, self._mask_at(query, v, start + i)) for v, s in enumerate(scores)
-                ]
-                self._store(scores, self.scores, i)
-            highest[:] = [k.maximum(top, score) for top, score in zip(highest, scores, strict=True)]
+            scores = [
+                self.masked(s, self._mask_at(query, v, start + i)) for v, s in enumerate(scores)
+            ]
+            self._store(scores, self.scores, i)
+            highest[:] = map(k.maximum, list(highest), scores)
         return highest
 
     def _weigh_values(self, state: Reg, count: Reg) -> None:

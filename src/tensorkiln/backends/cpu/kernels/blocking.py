@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tensorkiln.backends.cpu.codegen.function import Reg
 from tensorkiln.backends.cpu.kernels.kernel import Context, Kernel, Launch, trips
-from tensorkiln.backends.cpu.kernels.product import Constants, Product, Row, Tiles, tiles_for
+from tensorkiln.backends.cpu.kernels.product import Constants, Product, Row, Slab, Tiles, tiles_for
 from tensorkiln.backends.cpu.kernels.tiles import Prefetch, spread_prefetch
 from tensorkiln.backends.cpu.plan.formula import all_indices, merge_loops
 from tensorkiln.ir import Dim, dims
@@ -16,6 +16,8 @@ _USUAL_ROWS = 48
 # Fewer row tiles than this cannot hide the fetching of the next panel.
 _FEWEST_TILES_PER_BLOCK = 22
 _TASKS_PER_THREAD = 8
+# The weights in use may take one part in this many of the level 2 cache.
+_CACHE_SHARE = 4
 
 
 def product_kernels(context: Context, product: Product) -> list[Launch]:
@@ -51,63 +53,82 @@ class _Blocks:
         self.tiles_per_line = dims.ceil_div(trips(self.along), height)
         self.row_tiles = trips(self.lines) * self.tiles_per_line
 
-    def _blocking(self) -> tuple[Dim, int]:
-        """The number of row blocks, and the panels in a group."""
+    def _blocking(self) -> tuple[Dim, Dim, int]:
+        """The number of row blocks, the most tiles in one, and the panels in a group."""
         k, tiles, product = self.k, self.tiles, self.product
         step_bytes = max(k.typical(trips(product.depth)), 1) * tiles.dtype.itemsize
         panels, matrices = max(k.typical(tiles.panels), 1), max(k.typical(trips(product.outer)), 1)
         wanted = _TASKS_PER_THREAD * k.context.options.threads if k.parallel else 1
         panel_bytes, cache = step_bytes * tiles.columns, k.target.l2_bytes
         constant = isinstance(product.right, Constants)
-        cached = constant and panels * panel_bytes <= cache // 4
+        cached = constant and panels * panel_bytes <= cache // _CACHE_SHARE
         if cached and k.typical(self.row_tiles) * matrices >= wanted // 2:
-            return dims.minimum(self.row_tiles, -(-wanted // matrices)), panels
+            return dims.minimum(self.row_tiles, -(-wanted // matrices)), self.row_tiles, panels
         most = max(cache // 2 // (step_bytes * tiles.tile.rows), _FEWEST_TILES_PER_BLOCK)
         blocks = dims.ceil_div(self.row_tiles, most)
         if panels * matrices < wanted:
             more = -(-wanted // (panels * matrices))
             blocks = dims.maximum(blocks, dims.minimum(more, self.row_tiles // 8))
         if not constant:
-            return blocks, 1
+            return blocks, most, 1
         others = matrices * k.typical(blocks)
-        return blocks, max(min(cache // 16 // panel_bytes, panels * others // wanted), 1)
+        return blocks, most, max(min(cache // 8 // panel_bytes, panels * others // wanted), 1)
+
+    def _slabs(self) -> int:
+        """Into how many parts to cut the depth, so that a part and the next stay in the cache."""
+        tiles, runs = self.tiles, self.product.runs
+        constant = isinstance(self.product.right, Constants) and type(tiles) is Tiles
+        if not constant or not runs or tiles.tile.rows <= _FEW_ROWS:
+            return 1
+        length, size = runs[0].stop, tiles.panel_size * tiles.dtype.itemsize
+        if not isinstance(length, int) or not isinstance(size, int):
+            return 1
+        least = -(-size // (self.k.target.l2_bytes // _CACHE_SHARE))
+        parts = length // 2 if tiles.dtype == BF16 and len(runs) == 1 else length
+        return next((n for n in range(min(least, parts), 4 * least) if n and parts % n == 0), 1)
 
     def launch(self, enabled: Dim) -> Launch:
         k, product, tiles = self.k, self.product, self.tiles
-        blocks, group = self._blocking()
-        groups = dims.ceil_div(tiles.panels, group)
+        (blocks, most_tiles, group), slabs = self._blocking(), self._slabs()
+        groups, tile_size = dims.ceil_div(tiles.panels, group), tiles.tile.rows * tiles.columns
+        slab_size = k.index(tiles.panel_size // slabs)
+        sums = k.scratch(tiles.sum_dtype, most_tiles * tile_size) if slabs > 1 else None
         k.fix(self.fixed)
         with k.tasks() as task:
             task, which = k.divide(task, k.index(groups))
             task, block = k.divide(task, k.index(blocks))
             k.unflatten(product.outer, task)
             first, last = k.share(k.index(self.row_tiles), block, k.index(blocks))
-            start = which * group
-            count = (
-                group
-                if tiles.panels % group == 0
-                else k.minimum(k.index(tiles.panels) - start, group)
-            )
+            start, count = which * group, k.reg(group)
+            if tiles.panels % group != 0:
+                count = k.minimum(k.index(tiles.panels) - start, group)
             first_panel = tiles.panel(k, start)
-            with k.loop(first, last) as row_tile:
-                rows = self._rows(row_tile)
+            with k.loop(0, slabs) as part, k.loop(first, last) as row_tile:
+                rows, turn, slab = self._rows(row_tile), row_tile - first, None
+                if sums is not None:
+                    slab = Slab(part, slabs, k.element(sums, tiles.sum_dtype, turn * tile_size))
                 with k.loop(0, count) as number:
-                    panel = k.element(first_panel, tiles.dtype, number * k.index(tiles.panel_size))
+                    panel = k.element(first_panel, tiles.dtype, (number + part) * slab_size)
                     ahead = None
-                    if groups != 1 and isinstance(product.right, Constants):
-                        ahead = self._prefetch(panel, group, row_tile - first, last - first)
-                    tiles.compute(k, rows, start + number, panel, ahead)
+                    if groups * slabs != 1 and isinstance(product.right, Constants):
+                        following = k.element(panel, tiles.dtype, slab_size * group)
+                        usual = k.typical(self.row_tiles // blocks)
+                        ahead = self._prefetch(following, slabs, turn, last - first, usual)
+                    tiles.compute(k, rows, start + number, panel, ahead, slab)
         tasks = trips(product.outer) * blocks * groups
         return k.launch(product.kind, tasks * enabled, product.flops * enabled)
 
-    def _prefetch(self, panel: Reg, group: int, turn: Reg, turns: Reg) -> Prefetch | None:
+    def _prefetch(
+        self, start: Reg, slabs: int, turn: Reg, turns: Reg, usual: int
+    ) -> Prefetch | None:
         k, tiles = self.k, self.tiles
         if tiles.tile.rows <= _FEW_ROWS:
             return None
-        following = k.element(panel, tiles.dtype, k.index(tiles.panel_size * group))
         pair = 2 if tiles.dtype == BF16 else 1
-        steps, itemsize = k.index(trips(self.product.depth) // pair), tiles.dtype.itemsize * pair
-        return spread_prefetch(k, tiles.tile, following, itemsize, steps, turn, turns)
+        steps = k.index(trips(self.product.depth) // (pair * slabs))
+        return spread_prefetch(
+            k, tiles.tile, start, tiles.dtype.itemsize * pair, steps, turn, turns, usual
+        )
 
     def _rows(self, row_tile: Reg) -> list[Row]:
         if self.lines:

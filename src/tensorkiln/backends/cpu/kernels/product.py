@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from tensorkiln.backends.cpu.codegen.code import Lanes
 from tensorkiln.backends.cpu.codegen.function import Reg
@@ -16,6 +16,7 @@ from tensorkiln.backends.cpu.kernels import packing
 from tensorkiln.backends.cpu.kernels.evaluate import Evaluator, vector_loop
 from tensorkiln.backends.cpu.kernels.kernel import Context, Kernel, trips
 from tensorkiln.backends.cpu.kernels.tiles import (
+    LINE_BYTES,
     Depth,
     Prefetch,
     Tile,
@@ -32,9 +33,13 @@ from tensorkiln.backends.cpu.plan.formula import (
     Loop,
     merge_loops,
     stride,
+    walk,
 )
 from tensorkiln.ir import Array, Dim, Symbol, dims
-from tensorkiln.ir.types import BF16
+from tensorkiln.ir.types import BF16, F32
+
+# A shorter sum ends before a prefetch could arrive.
+_DEPTH_TO_PREFETCH = 32
 
 Row: TypeAlias = dict[Symbol, Reg]
 
@@ -70,12 +75,20 @@ class Product:
         return merge_loops(self.depth, [self.left.offset])[0]
 
 
+class Slab(NamedTuple):
+    """One of `count` equal parts of the depth. Between parts, a tile's sums wait at `sums`."""
+
+    number: Reg
+    count: int
+    sums: Reg
+
+
 def tiles_for(context: Context, product: Product, rows: int) -> Tiles:
     """The faster way to tile this many rows."""
     target, dtype, columns = context.options.target, product.left.dtype, product.column.stop
     rows, depth = max(rows, 1), context.typical(trips(product.depth))
     itemsize = 4 if dtype == BF16 else dtype.itemsize
-    tile = choose_tile(target, rows, max(context.typical(columns), 1), depth, itemsize)
+    tile = choose_tile(target, rows, max(context.typical(columns), 1), itemsize)
     runs = [loop for loop in product.runs[-1:] if stride(product.left.offset, loop.variable) == 1]
     run = runs[0].stop if runs else 0
     narrow = isinstance(columns, int) and columns < target.lanes(itemsize) and dtype != BF16
@@ -96,6 +109,7 @@ class Tiles:
     def __init__(self, product: Product, tile: Tile) -> None:
         self.product, self.tile, self.dtype = product, tile, product.left.dtype
         self.columns = tile.columns
+        self.sum_dtype = F32 if self.dtype == BF16 else self.dtype
 
     @property
     def panels(self) -> Dim:
@@ -156,51 +170,92 @@ class Tiles:
         return rows
 
     def compute(
-        self, k: Kernel, rows: Sequence[Row], number: Reg, panel: Reg, ahead: Prefetch | None = None
+        self,
+        k: Kernel,
+        rows: Sequence[Row],
+        number: Reg,
+        panel: Reg,
+        ahead: Prefetch | None = None,
+        slab: Slab | None = None,
     ) -> None:
         tile, columns = self.tile, self.product.column.stop
         whole, rest = columns // tile.columns, columns % tile.columns
-        variants: list[tuple[Reg | bool, list[Lanes]]] = []
+        variants: list[tuple[Reg | bool, Lanes]] = []
         if whole != 0:
-            variants.append(
-                (rest == 0 or number < k.index(whole), [Lanes(tile.lanes)] * tile.vectors)
+            variants.append((rest == 0 or number < k.index(whole), Lanes(tile.columns)))
+        if rest != 0:
+            lanes = (
+                Lanes(rest) if isinstance(rest, int) else k.first_lanes(tile.columns, k.index(rest))
             )
-        if isinstance(rest, int):
-            spans = [Lanes(min(tile.lanes, rest - first)) for first in range(0, rest, tile.lanes)]
-        else:
-            firsts = range(0, tile.columns, tile.lanes)
-            spans = [k.first_lanes(tile.lanes, k.index(rest - first)) for first in firsts]
-        if spans:
-            variants.append((whole == 0 or number >= k.index(whole), spans))
-        for condition, spans in variants:
+            variants.append((whole == 0 or number >= k.index(whole), lanes))
+        for condition, lanes in variants:
             with k.when(condition):
-                shape, pointers = tile._replace(vectors=len(spans)), self._pointers(k, rows)
-                sums = multiply(
-                    k, shape, self.dtype, pointers, panel, self._depth(k), tile.columns, ahead
-                )
-                for vector, lanes in enumerate(spans):
-                    totals = [k.shuffle(row[vector], range(lanes.width)) for row in sums]
-                    self._finish(
-                        k, rows, number * tile.columns + vector * tile.lanes, lanes, totals
-                    )
+                shape = tile._replace(vectors=-(-lanes.width // tile.lanes))
+                self._tile(k, shape, rows, number * tile.columns, lanes, panel, ahead, slab)
 
-    def _pointers(self, k: Kernel, rows: Sequence[Row]) -> list[Reg]:
+    def _tile(
+        self,
+        k: Kernel,
+        shape: Tile,
+        rows: Sequence[Row],
+        column: Reg,
+        lanes: Lanes,
+        panel: Reg,
+        ahead: Prefetch | None,
+        slab: Slab | None,
+    ) -> None:
+        pointers, depth = self._pointers(k, rows, slab), self._depth(k, slab.count if slab else 1)
+        last = slab.number.equals(slab.count - 1) if slab else True
+        so_far = [k.constant(0, self.sum_dtype, shape.lanes)] * (shape.rows * shape.vectors)
+        if slab:
+            with k.when(slab.number > 0, so_far):
+                so_far[:] = [
+                    k.load(slab.sums, self.sum_dtype, shape.lanes, i * shape.lanes)
+                    for i in range(len(so_far))
+                ]
+        with k.when(last):
+            self._prefetch_epilogue(k, rows, column, lanes.width)
+        sums = multiply(k, shape, self.dtype, pointers, panel, depth, self.columns, ahead, so_far)
+        if slab:
+            with k.when(slab.number < slab.count - 1):
+                for i, total in enumerate(total for row in sums for total in row):
+                    k.store(total, slab.sums, i * shape.lanes)
+        with k.when(last):
+            self._finish(k, rows, column, lanes, [k.joined(row, lanes.width) for row in sums])
+
+    def _prefetch_epilogue(self, k: Kernel, rows: Sequence[Row], column: Reg, width: int) -> None:
+        """Asks for the tile's results and residuals, which arrive while its sums are made."""
+        product, variable = self.product, self.product.column.variable
+        if self.panels == 1 or k.typical(trips(product.depth)) < _DEPTH_TO_PREFETCH:
+            return
+        for place in walk(product.result):
+            if not isinstance(place, Load) or place.lookups or place.variables.isdisjoint(rows[0]):
+                continue
+            if stride(place.offset, variable) == 1:
+                for row in rows:
+                    for first in range(0, width, LINE_BYTES // place.dtype.itemsize):
+                        k.variables.update({**row, variable: column + first})
+                        k.prefetch(k.address(place.buffer, place.offset), level=1)
+
+    def _pointers(self, k: Kernel, rows: Sequence[Row], slab: Slab | None = None) -> list[Reg]:
         k.fix(loop.variable for loop in self.product.depth)
+        if slab:
+            outermost = self.product.runs[0]
+            k.variables[outermost.variable] = slab.number * k.index(outermost.stop // slab.count)
         pointers = []
         for row in rows:
             k.variables.update(row)
             pointers.append(k.address(self.product.left.buffer, self.product.left.offset))
         return pointers
 
-    def _depth(self, k: Kernel) -> list[Depth]:
+    def _depth(self, k: Kernel, slabs: int = 1) -> list[Depth]:
         runs, pair = self.product.runs, 2 if self.dtype == BF16 else 1
         depth = []
         for loop in runs:
             step = stride(self.product.left.offset, loop.variable)
             assert step is not None
-            length, step = (
-                (loop.stop // pair, step) if loop is runs[-1] else (loop.stop, step // pair)
-            )
+            length = loop.stop // (slabs if loop is runs[0] else 1)
+            length, step = (length // pair, step) if loop is runs[-1] else (length, step // pair)
             depth.append(Depth(k.index(length), k.index(step)))
         return depth
 
@@ -226,7 +281,13 @@ class DotTiles(Tiles):
         packing.pack(matrices, len(self.product.outer), 1, out)
 
     def compute(
-        self, k: Kernel, rows: Sequence[Row], number: Reg, panel: Reg, ahead: Prefetch | None = None
+        self,
+        k: Kernel,
+        rows: Sequence[Row],
+        number: Reg,
+        panel: Reg,
+        ahead: Prefetch | None = None,
+        slab: Slab | None = None,
     ) -> None:
         length = k.index(trips(self.product.depth))
         columns = [k.element(panel, self.dtype, length * n) for n in range(self.columns)]

@@ -13,7 +13,8 @@ from tensorkiln.ir.types import BF16, F32, U8, U32
 
 # Each row needs an address register, and x86 has few.
 _MOST_ROWS, _MOST_VECTORS = 8, 8
-_LINE_BYTES = 64
+_MOST_PREFETCHES = 4
+LINE_BYTES = 64
 
 
 class Tile(NamedTuple):
@@ -38,7 +39,6 @@ def choose_tile(
     target: Target,
     rows: int,
     columns: int,
-    depth: int,
     itemsize: int = 4,
     *,
     narrow_last_panel: bool = True,
@@ -55,11 +55,10 @@ def choose_tile(
         across = whole * step_cycles(*tile[:2]) + (
             1.02 * step_cycles(tile.rows, last) if rest else 0
         )
-        spills_cache = depth * tile.columns * itemsize > target.l2_bytes // 2
         down: float = -(-rows // tile.rows)
         if uneven_rows:
             down = max(rows, down * (tile.rows - 1)) / tile.rows
-        return down * across * (1 + 0.01 * tile.vectors * spills_cache)
+        return down * across
 
     fitting = [
         Tile(height, vectors, lanes)
@@ -82,6 +81,7 @@ class Prefetch(NamedTuple):
 
     start: Reg
     per_step: Reg
+    lines: int
 
 
 def unrolling(tile: Tile) -> int:
@@ -97,6 +97,7 @@ def multiply(
     depth: Sequence[Depth],
     panel_stride: int,
     prefetch: Prefetch | None = None,
+    so_far: Sequence[Reg] = (),
 ) -> list[list[Reg]]:
     """The sums, by row and vector, of `rows` times a panel that holds one run of columns per step.
 
@@ -106,7 +107,7 @@ def multiply(
     accumulate: Callable[[Reg, Reg, Reg], Reg] = k.multiply_add
     if dtype == BF16:
         accumulate = lambda a, b, c: _add_pair_products(k, a, b, c)  # noqa: E731
-    sums = [k.constant(0, total, tile.lanes)] * (tile.rows * tile.vectors)
+    sums = list(so_far) or [k.constant(0, total, tile.lanes)] * (tile.rows * tile.vectors)
     unroll = unrolling(tile)
 
     def one_step(offset: Reg, position: Reg) -> None:
@@ -142,7 +143,9 @@ def multiply(
         if whole.number != 0:
             with k.loop(0, whole, unroll, sums) as i:
                 if prefetch:
-                    k.prefetch(k.element(prefetch.start, U8, (position + i) * prefetch.per_step))
+                    ahead = k.element(prefetch.start, U8, (position + i) * prefetch.per_step)
+                    for line in range(prefetch.lines):
+                        k.prefetch(k.element(ahead, U8, line * LINE_BYTES))
                 for extra in range(unroll):
                     one_step(offset + (i + extra) * stride, position + i + extra)
         if whole.number is None or length.number is None:
@@ -205,12 +208,20 @@ def dot_products(
 
 
 def spread_prefetch(
-    k: Code, tile: Tile, start: Reg, itemsize: int, depth: Index, turn: Reg, turns: Index
+    k: Code,
+    tile: Tile,
+    start: Reg,
+    itemsize: int,
+    depth: Index,
+    turn: Reg,
+    turns: Reg,
+    usual_turns: int,
 ) -> Prefetch:
     """Shares the fetching of one panel among the `turns` row tiles that use the panel before it."""
-    share = k.quotient(k.reg(turns) + (tile.columns * itemsize - 1), turns)
-    per_step = k.minimum(share, _LINE_BYTES // unrolling(tile))
-    return Prefetch(k.element(start, U8, turn * per_step * depth), per_step)
+    step_bytes, unroll = tile.columns * itemsize, unrolling(tile)
+    lines = min(-(-step_bytes * unroll // (LINE_BYTES * max(usual_turns, 1))), _MOST_PREFETCHES)
+    per_step = k.minimum(k.quotient(turns + (step_bytes - 1), turns), lines * LINE_BYTES // unroll)
+    return Prefetch(k.element(start, U8, turn * per_step * depth), per_step, lines)
 
 
 def _add_pair_products(k: Code, a: Reg, b: Reg, total: Reg) -> Reg:

@@ -111,7 +111,7 @@ class WinogradWriter:
         work = self.count * self.points * self.depth * self.features
         self.k = Kernel(context, cycles=work // (2 * target.lanes()))
         self.tile = choose_tile(
-            target, typical, self.features, self.depth, narrow_last_panel=False, uneven_rows=True
+            target, typical, self.features, narrow_last_panel=False, uneven_rows=True
         )
         self.panels = -(-self.features // self.tile.columns)
 
@@ -126,6 +126,7 @@ class WinogradWriter:
         self.blocks = dims.ceil_div(self.count, self.block)
         threads = context.options.threads if self.k.parallel else 1
         blocks = -(-typical // self.block)
+        self.usual_turns = -(-typical // (blocks * rows))
         self.shares = (
             min(threads // math.gcd(blocks, threads), self.panels) if blocks < 4 * threads else 1
         )
@@ -207,7 +208,9 @@ class WinogradWriter:
                     first = turn * height + start
                     source = k.element(inputs, F32, point * self.input_plane + first * self.depth)
                     rows = [k.element(source, F32, row * self.depth) for row in range(height)]
-                    ahead = spread_prefetch(k, tile, following, 4, self.depth, turn, turns)
+                    ahead = spread_prefetch(
+                        k, tile, following, 4, self.depth, turn, turns, self.usual_turns
+                    )
                     shape, depth = tile._replace(rows=height), [Depth(self.depth, 1)]
                     sums = multiply(k, shape, F32, rows, panel, depth, tile.columns, ahead)
                     out = k.element(outputs, F32, point * self.output_plane + first * tile.columns)
