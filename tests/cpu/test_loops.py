@@ -184,3 +184,14 @@ def test_a_check_in_a_branch_fails_only_when_taken():
     program.check(np.array(False), x, y).check(np.array(True), x, x)
     with pytest.raises(InputError, match="does not broadcast"):
         program(np.array(True), x, y)
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize("dtype", ["float32", "bool"])
+def test_planes_woven_into_pixels(target, channels, dtype):
+    def build(b, x):
+        return b.move_axis(x, 1, 3)
+
+    native(build, tensor(2, channels, 7, 7, dtype=dtype), target=target).check()
+    program = native(build, tensor(1, channels, "h", "w", dtype=dtype), target=target, threads=2)
+    program.check(h=1, w=1).check(h=5, w=7).check(h=201, w=203)

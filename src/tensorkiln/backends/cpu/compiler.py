@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tensorkiln.backends.cpu import jit
@@ -50,9 +51,12 @@ def compile_region(region: Region, options: Options, progress: Progress | None =
     python_entry.define_poll(context.unit)
     if runner.uses_threads:
         threads.define_worker(context.unit)
-    code = jit.assemble(context.unit.text(), options.target)
-    report(2 * third, 3 * third)
-    weights = context.weights.assemble()
+    # LLVM runs without the GIL, so the weights are packed meanwhile.
+    with ThreadPoolExecutor(1) as background:
+        assembling = background.submit(jit.assemble, context.unit.text(), options.target)
+        weights = context.weights.assemble()
+        report(2 * third, 3 * third)
+        code = assembling.result()
     report(3 * third, 3 * third)
 
     most_bytes = dims.total(buffer.bytes for buffer in order)

@@ -213,6 +213,8 @@ class Code(Function):
     def joined(self, parts: Sequence[Reg], width: int = 0) -> Reg:
         """Equal vectors end to end, cut to `width`. LLVM interleaves the work on a wide one."""
         width = width or len(parts) * parts[0].lanes
+        if parts[0].lanes == 1:
+            return self.vector(parts[:width])
         while len(parts) > 1:
             pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
             parts = [self.shuffle(a, range(2 * a.lanes), b) for a, b in pairs]

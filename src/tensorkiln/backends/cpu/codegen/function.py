@@ -172,7 +172,9 @@ class Function:
         self._scopes[-1].lines.append(instruction)
 
     def constant(self, number: float, dtype: DType = I64, lanes: int = 1) -> Reg:
-        if dtype.kind == "f" and dtype.itemsize > 2:
+        if dtype is I64 and lanes == 1 and type(number) is int and abs(number) < 2**63:
+            text = str(number)  # Most constants are indices.
+        elif dtype.kind == "f" and dtype.itemsize > 2:
             with np.errstate(over="ignore"):
                 number = float(dtype.type(number))
             text = "0x" + struct.pack(">d", number).hex()

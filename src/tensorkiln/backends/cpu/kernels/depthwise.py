@@ -51,8 +51,9 @@ def depthwise_line(k: Kernel, layer: Depthwise) -> None:
         spans: list[tuple[Dim, Dim, int]] = [(0, width - width % pixels, pixels)]
         spans += [(width - width % pixels, width, width % pixels)] * bool(width % pixels)
     else:
-        whole = width // _MOST_PIXELS * _MOST_PIXELS
-        spans = [(0, whole, _MOST_PIXELS), (whole, width, 1)]
+        lengths = (_MOST_PIXELS, 2, 1)
+        ends = [0, *(width // length * length for length in lengths)]
+        spans = list(zip(ends, ends[1:], lengths, strict=False))
     for start, stop, pixels in spans:
         with k.loop(k.index(start), k.index(stop), pixels) as first:
 

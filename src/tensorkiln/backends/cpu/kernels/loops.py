@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tensorkiln.backends.cpu.codegen.function import Index
+from tensorkiln.backends.cpu.codegen.code import Lanes
+from tensorkiln.backends.cpu.codegen.function import Index, Reg
 from tensorkiln.backends.cpu.kernels.evaluate import Evaluator, vector_loop
 from tensorkiln.backends.cpu.kernels.kernel import Context, Kernel, Launch, trips
 from tensorkiln.backends.cpu.kernels.vector_axis import can_run_along, has_variables, vector_cost
@@ -35,6 +36,8 @@ def loop_kernel(context: Context, nest: Nest) -> Launch:
     work = _operations(nest.body) * trips(nest.loops)
     k = Kernel(context, cycles=work // 4)
     loops, along = _arrange(k, nest)
+    woven = _woven_loop(nest, along)
+    loops = [loop for loop in loops if loop is not woven]
     reductions = [part for part in walk(nest.body) if isinstance(part, Reduce)]
     # Tasks must not cut a row, or each would repeat the row's reductions.
     divisible = [loop for loop in loops if all(_depends(r, loop, loops) for r in reductions)]
@@ -55,7 +58,7 @@ def loop_kernel(context: Context, nest: Nest) -> Launch:
         part = None
         if chunked:
             part = (piece * chunk, k.minimum(piece * chunk + chunk, k.index(inner[0].stop)))
-        _emit(Evaluator(k), nest.body, inner, along, part)
+        _emit(Evaluator(k), nest.body, inner, along, woven, part)
     tasks = trips(shared) * chunks * dims.minimum(trips(nest.loops), 1)
     return k.launch("reduce" if reductions else "map", tasks, work)
 
@@ -101,26 +104,52 @@ def _emit(
     body: Assignment,
     loops: Sequence[Loop],
     along: Loop | None,
+    woven: Loop | None = None,
     part: tuple[Index, Index] | None = None,
 ) -> None:
     k = evaluator.k
     if not loops:
         evaluator.assign(body)
         return
-    evaluator.hoist(body, loops)
+    evaluator.hoist(body, [*loops, woven] if woven else loops)
     loop = loops[0]
     if loop is not along:
         with k.over(loop):
-            _emit(evaluator.inner(), body, loops[1:], along)
+            _emit(evaluator.inner(), body, loops[1:], along, woven)
         return
+
+    def vector(first: Reg, lanes: Lanes) -> None:
+        if woven is None:
+            evaluator.across(loop.variable, first, lanes).assign(body)
+        else:
+            _weave(evaluator.across(loop.variable, first, lanes), body, woven)
+
     start, stop = part or (0, k.index(loop.stop))
-    vector_loop(
-        k,
-        start,
-        stop,
-        _width(k, body, loop),
-        lambda first, lanes: evaluator.across(loop.variable, first, lanes).assign(body),
-    )
+    vector_loop(k, start, stop, _width(k, body, loop), vector)
+
+
+def _woven_loop(nest: Nest, along: Loop | None) -> Loop | None:
+    """A short last axis, such as the colours of a pixel, that vectors run across."""
+    last, place = nest.loops[-1] if nest.loops else None, nest.body.place
+    if last is None or along is None or last.stop not in (2, 3, 4):
+        return None
+    strides = (lane_stride(place, last.variable), lane_stride(place, along.variable))
+    plain = not any(isinstance(part, Reduce) for part in walk(nest.body))
+    return last if plain and strides == (1, last.stop) else None
+
+
+def _weave(evaluator: Evaluator, body: Assignment, woven: Loop) -> None:
+    """Interleaves a vector for each step of `woven`, to store them as one."""
+    k, (width, mask), count = evaluator.k, evaluator.lanes, evaluator.k.typical(woven.stop)
+    strands = []
+    for step in range(count):
+        k.variables[woven.variable] = k.reg(step)
+        strands.append(k.splat(evaluator.inner().value(body.value), width))
+    k.fix([woven.variable])
+    places = [divmod(position, count) for position in range(count * width)]
+    value = k.shuffle(k.joined(strands), [strand * width + lane for lane, strand in places])
+    mask = None if mask is None else k.shuffle(mask, [lane for lane, _ in places])
+    k.store(value, k.address(body.place.buffer, body.place.offset), mask=mask)
 
 
 def _width(k: Kernel, body: Assignment, along: Loop) -> int:

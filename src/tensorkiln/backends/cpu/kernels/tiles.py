@@ -139,7 +139,8 @@ def multiply(
             with k.loop(0, length, carry=sums) as i:
                 nest(loops[1:], offset + i * stride, position + i)
             return
-        whole = k.quotient(length, unroll) * unroll
+        short = length.number is not None and length.number <= 3 * unroll and not prefetch
+        whole = k.reg(0) if short else k.quotient(length, unroll) * unroll
         if whole.number != 0:
             with k.loop(0, whole, unroll, sums) as i:
                 if prefetch:
