@@ -1,0 +1,1 @@
+"""The TFLite writer: its graph, its rules and its serializer."""
