@@ -207,6 +207,9 @@ class Module:
 
     `reread` reads the source again with more facts than before. That completes a `pending`
     module, whose body is empty, and serves inputs that fail one of the body's checks.
+
+    `state` holds the first values of the last parameters. The last results are their next values,
+    which a program carries from call to call. Both have names, but are not `inputs` or `outputs`.
     """
 
     body: Region
@@ -215,18 +218,19 @@ class Module:
     metadata: dict[str, Any] = field(default_factory=dict)
     pending: Pending | None = None
     reread: Callable[[Facts], Module] | None = None
+    state: tuple[Array, ...] = ()
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         if self.pending:
             return self.pending.inputs
-        return tuple(map(_spec, self.input_names, self.body.params))
+        return tuple(map(_spec, self.input_names, self.body.params))[: -len(self.state) or None]
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         if self.pending:
             return self.pending.outputs
-        return tuple(map(_spec, self.output_names, self.body.results))
+        return tuple(map(_spec, self.output_names, self.body.results))[: -len(self.state) or None]
 
 
 def _spec(name: str, value: Value) -> TensorSpec:

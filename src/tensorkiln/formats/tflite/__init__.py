@@ -1,0 +1,1 @@
+"""TFLite models: reading, writing, and what each target accepts."""

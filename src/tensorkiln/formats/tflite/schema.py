@@ -1,0 +1,27 @@
+"""TFLite's flatbuffer schema, which comes with the `tflite` extra."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkiln.errors import UnsupportedError
+
+
+def schema() -> Any:
+    """The module that flatc generates from `schema.fbs`."""
+    try:
+        return importlib.import_module("ai_edge_litert.schema_py_generated")
+    except ImportError:
+        raise UnsupportedError(
+            "TFLite models need the `tflite` extra: pip install ai-edge-litert"
+        ) from None
+
+
+@functools.cache
+def enum_names(enum: str) -> Mapping[int, str]:
+    """The members of one of the schema's enums, such as "BuiltinOperator", by number."""
+    members = vars(getattr(schema(), enum))
+    return {number: name for name, number in members.items() if not name.startswith("_")}
