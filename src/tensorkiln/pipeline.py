@@ -24,7 +24,7 @@ from tensorkiln.cache import keys
 from tensorkiln.cache.store import Store
 from tensorkiln.errors import KilnError, ModelError, UnsupportedError
 from tensorkiln.formats.origin import Origin
-from tensorkiln.formats.sources import local_path
+from tensorkiln.formats.sources import SUFFIXES, is_tflite, local_path
 from tensorkiln.ir import Module
 from tensorkiln.ir.graph import Facts, TensorSpec
 from tensorkiln.ir.traverse import copy_module
@@ -80,16 +80,20 @@ def load(
     shapes: Shapes | None = None,
     inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
+    signature: str | None = None,
 ) -> Graph:
-    """Reads an ONNX model from a path, from `hf://owner/repo/file`, or from a `ModelProto`.
+    """Reads an ONNX or TFLite model from a path, `hf://owner/repo/file` or an ONNX `ModelProto`.
 
     `shapes` maps input names to sizes or dimension names. `inputs` and `outputs` are tensor names
-    at which to cut the graph.
+    at which to cut the graph. `signature` chooses among a TFLite model's signatures.
     """
+    if signature is not None and not isinstance(signature, str):
+        raise KilnError(f"signature must be the name of a signature, not {signature!r}")
     options = {
         "shapes": _checked_shapes(shapes),
         "inputs": _checked_names("inputs", inputs),
         "outputs": _checked_names("outputs", outputs),
+        "signature": signature,
     }
     located = _locate(source)
     origin = _origin(located)
@@ -139,32 +143,52 @@ def compile(
     return _program(read(), build, functools.partial(build, shortcut=shortcut))
 
 
-def save(graph: Graph, path: str | os.PathLike[str], *, opset: int | None = None) -> None:
-    """Optimizes the graph and writes it as ONNX. Inputs and outputs stay as they are."""
-    module = _with_custom_ops(_module_of(graph, "save"))
+def save(
+    graph: Graph,
+    path: str | os.PathLike[str],
+    *,
+    opset: int | None = None,
+    channels_last: bool = False,
+    allow_custom_ops: bool = False,
+    target: str | os.PathLike[str] | None = None,
+) -> None:
+    """Optimizes the graph and writes it as .onnx or .tflite. Inputs and outputs stay as they are.
+
+    `opset` is for ONNX. For TFLite, `channels_last` moves the channels of image inputs and outputs
+    to the end, `allow_custom_ops` writes unknown ops as custom ops, and `target` names a profile
+    that must accept every op.
+    """
+    module = _module_of(graph, "save")
     if not isinstance(path, (str, os.PathLike)):
         raise KilnError(f"save takes a path, not {type(path).__name__}")
-    target = Path(os.path.expanduser(path))
-    if target.suffix.lower() != ".onnx":
-        raise UnsupportedError(f"cannot write {target}: the name must end in .onnx")
+    file = Path(os.path.expanduser(path))
+    suffix = file.suffix.lower()
+    if suffix not in SUFFIXES:
+        raise UnsupportedError(f"cannot write {file}: the name must end in {' or '.join(SUFFIXES)}")
+    from tensorkiln.formats import export
+
+    request = export.Request(opset, channels_last, allow_custom_ops, target)
+    request.check(file)
+    export.write(for_export(module, f"write {file}"), file, request)
+
+
+def for_export(module: Module, action: str) -> Module:
+    """An optimized copy, with every shape that a file has to state."""
+    module = _with_custom_ops(module)
     if module.pending:
         _refuse_unknown_ops(module)
         needs = module.pending.needs
         if needs.values:
             raise UnsupportedError(
-                f"cannot write {target}: the value of {quoted(sorted(needs.values))} decides "
+                f"cannot {action}: the value of {quoted(sorted(needs.values))} decides "
                 "the structure of the model; make it a constant in the source"
             )
         names = sorted(needs.ranks | {name for name, _ in needs.sizes})
         raise UnsupportedError(
-            f"cannot write {target} until the shape of {quoted(names)} is known: "
+            f"cannot {action} until the shape of {quoted(names)} is known: "
             "give it with shapes= or --shape"
         )
-    from tensorkiln.formats.onnx.write import write
-
-    module = _optimized(module)
-    progress.report("Writing")
-    write(module, target, opset=opset)
+    return _optimized(module)
 
 
 def _locate(source: Source) -> Path | onnx.ModelProto:
@@ -185,8 +209,15 @@ def _origin(source: Path | onnx.ModelProto) -> Origin | None:
     return Origin.of(source, store) if known and isinstance(source, Path) else None
 
 
-def _read(source: Path | onnx.ModelProto, **options: Any) -> Module:
+def _read(source: Path | onnx.ModelProto, signature: str | None = None, **options: Any) -> Module:
     progress.report("Reading")
+    if isinstance(source, Path) and is_tflite(source):
+        from tensorkiln.formats.tflite.read import read as read_tflite
+
+        return read_tflite(source, signature=signature, custom=CUSTOM_OPS, **options)
+    if signature is not None:
+        name = source if isinstance(source, Path) else "the model"
+        raise ModelError(f"{name} has no signature {signature!r}: only TFLite models have them")
     from tensorkiln.formats.onnx.read import read
 
     return read(source, custom=CUSTOM_OPS, **options)

@@ -14,6 +14,8 @@ _LOCATION = b"\x0a\x08location\x12"
 _LONGEST_ENTRY = 2**14 + len(_LOCATION) + 2
 _CHUNK = 2**20
 
+SUFFIXES = (".onnx", ".tflite")
+
 
 def local_path(source: str | os.PathLike[str]) -> Path:
     text = os.fsdecode(source)
@@ -23,7 +25,9 @@ def local_path(source: str | os.PathLike[str]) -> Path:
         raise ModelError(f"{text}: give a local file, or hf://owner/repo/file; download it first")
     path = Path(os.path.expanduser(text))
     if os.path.isdir(path):
-        inside = ", ".join(sorted(str(file) for file in path.glob("*.onnx"))[:5])
+        inside = ", ".join(
+            sorted(str(file) for end in SUFFIXES for file in path.glob(f"*{end}"))[:5]
+        )
         raise ModelError(f"{text} is a folder: name a model file{inside and f', such as {inside}'}")
     try:
         path.open("rb").close()
@@ -31,6 +35,16 @@ def local_path(source: str | os.PathLike[str]) -> Path:
         reason = getattr(error, "strerror", None) or str(error)
         raise ModelError(f"cannot read the model {text}: {reason.lower()}") from None
     return path
+
+
+def is_tflite(path: Path) -> bool:
+    """By its name, or else by the format's identifier. A pipe is not looked into."""
+    if path.suffix.lower() == ".tflite":
+        return True
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(8)[4:] == b"TFL3"
 
 
 def external_locations(path: Path) -> list[str]:
