@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from native_support import native, tensor
+from native_support import native, tensor, weights
 
 from tensorkiln import ops
 
@@ -75,3 +75,22 @@ def test_heads_are_split_and_joined_without_copies(target):
 def test_groups_of_queries_share_keys(target):
     types = tensor(2, 3, 9, 8), tensor(2, 1, 14, 8), tensor(2, 1, 14, 8)
     native(attention(), *types, target=target).check()
+
+
+@pytest.mark.parametrize("nan_to_zero", [False, True])
+def test_one_query_needs_no_projection_of_the_tokens(nan_to_zero):
+    def build(b, q, tokens, mask):
+        both = b.add(b.matmul(tokens, b.mul(weights(b, 20, 24), 0.3)), weights(b, 24))
+        parts = (b.slice_axis(both, 2, first, 12) for first in (0, 12))
+        k, v = (b.swap_axes(b.reshape(part, (*part.shape[:2], 3, 4)), 1, 2) for part in parts)
+        return attention(nan_to_zero=nan_to_zero)(b, q, k, v, mask)
+
+    program = native(build, tensor(2, 3, 1, 4), tensor(2, "n", 20), tensor(2, 1, 1, "n"))
+    products = [op for op in program.lowered.body.ops if op.kind is ops.matmul]
+    assert [op.result.shape[2] for op in products] == [1, 1]
+    for n in (0, 1, 45):
+        q, tokens, mask = program.inputs(n=n)
+        program.check(q, tokens, mask)
+        for penalty in (LOWEST, -np.inf):
+            mask[0] = penalty
+            program.check(q, tokens, mask)

@@ -68,7 +68,7 @@ def assembly(monkeypatch, processor, precision):
 
     monkeypatch.setattr(jit, "assemble", listing)
     compiled(processor, precision, threads=2)
-    return listings[0]
+    return "\n".join(listings)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,9 @@ def test_arm_code_under_emulation(tmp_path, processor, precision, tolerance):
     if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
         pytest.skip("needs aarch64-linux-gnu-gcc and qemu-aarch64")
     module, artifact = compiled(processor, precision)
-    (tmp_path / "model.o").write_bytes(artifact.code)
+    objects = [tmp_path / f"{number}.o" for number in range(len(artifact.objects))]
+    for path, code in zip(objects, artifact.objects, strict=True):
+        path.write_bytes(code)
     artifact.weights.tofile(tmp_path / "weights")
     layout = {field.name: field.value for field in Frame} | {
         "FRAME_WORDS": artifact.manifest["frame_words"]
@@ -107,7 +109,7 @@ def test_arm_code_under_emulation(tmp_path, processor, precision, tolerance):
         "aarch64-linux-gnu-gcc",
         "-static",
         Path(__file__).with_name("run_object.c"),
-        "model.o",
+        *objects,
         "-lm",
     ]
     subprocess.run([*command, *(f"-D{k}={v}" for k, v in layout.items())], cwd=tmp_path, check=True)

@@ -13,11 +13,16 @@ ALIGNMENT = 64
 
 @dataclass(frozen=True, eq=False)
 class Artifact:
-    """An object file, its weights, and a JSON-able description. None of it holds an address."""
+    """Object files end to end, their weights, and a JSON-able description. No address is in it."""
 
     code: bytes
     weights: NDArray[np.uint8]
     manifest: dict[str, Any]
+
+    @property
+    def objects(self) -> list[bytes]:
+        ends = self.manifest["object_ends"]
+        return [self.code[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
     @property
     def symbols(self) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from typing import Any
 
 from tensorkiln.backends.cpu import jit
@@ -23,6 +24,8 @@ from tensorkiln.ir.traverse import free_symbols, symbols_in
 
 Progress = Callable[[int, int], None]
 
+_TEXT_PER_OBJECT = 120_000
+
 
 def compile_region(region: Region, options: Options, progress: Progress | None = None) -> Artifact:
     """The region is closed and wholly native. Testing its own checks is left to the caller."""
@@ -37,31 +40,38 @@ def compile_region(region: Region, options: Options, progress: Progress | None =
     views = [View.temporary(x.dtype, x.shape) for x in (*region.params, *region.results)]
     callers = [view.buffer for view in views]
 
-    # Scheduling, LLVM and packing weights each take about a third of the time.
-    report = progress or (lambda done, total: None)
-    third = max(len(region.ops), 1)
-    steps = Scheduler(context, region).schedule(views, lambda done: report(done, 3 * third))
+    unit, report, total = context.unit, progress or (lambda done, total: None), len(region.ops) + 1
 
-    slots = Slots([*symbols, *callers, *derived])
-    runner = Runner(context, slots)
-    run = runner.define(steps)
-    order = plan_workspace(steps, set(callers), context.typical)
-    define_plan(context.unit, slots, order)
-    python_entry.define_call(context.unit, run, Frame.SLOTS + len(symbols), len(callers))
-    python_entry.define_poll(context.unit)
-    if runner.uses_threads:
-        threads.define_worker(context.unit)
-    # LLVM runs without the GIL, so the weights are packed meanwhile.
-    with ThreadPoolExecutor(1) as background:
-        assembling = background.submit(jit.assemble, context.unit.text(), options.target)
+    # LLVM runs without the GIL, so it works on some kernels while Python writes the next.
+    with ThreadPoolExecutor(1) as llvm:
+        assembling = []
+
+        def scheduled(done: int) -> None:
+            report(done, total)
+            if unit.waiting > _TEXT_PER_OBJECT:
+                assembling.append(
+                    llvm.submit(jit.assemble, unit.take_text(last=False), unit.target)
+                )
+
+        steps = Scheduler(context, region).schedule(views, scheduled)
+        slots = Slots([*symbols, *callers, *derived])
+        runner = Runner(context, slots)
+        run = runner.define(steps)
+        order = plan_workspace(steps, set(callers), context.typical)
+        define_plan(unit, slots, order)
+        python_entry.define_call(unit, run, Frame.SLOTS + len(symbols), len(callers))
+        python_entry.define_poll(unit)
+        if runner.uses_threads:
+            threads.define_worker(unit)
+        assembling.append(llvm.submit(jit.assemble, unit.take_text(), unit.target))
         weights = context.weights.assemble()
-        report(2 * third, 3 * third)
-        code = assembling.result()
-    report(3 * third, 3 * third)
+        objects = [future.result() for future in assembling]
+    report(total, total)
 
     most_bytes = dims.total(buffer.bytes for buffer in order)
     manifest = {
         "symbols": [symbol.name for symbol in symbols],
+        "object_ends": list(accumulate(map(len, objects))),
         "exports": ["plan", "call", "poll", *["worker"] * runner.uses_threads],
         "threads": options.threads if runner.uses_threads else 1,
         "frame_words": slots.end,
@@ -72,7 +82,7 @@ def compile_region(region: Region, options: Options, progress: Progress | None =
             for site in runner.sites
         ],
     }
-    return Artifact(code, weights, manifest)
+    return Artifact(b"".join(objects), weights, manifest)
 
 
 def _formula(dim: Dim | dims.Atom, symbols: Sequence[Symbol]) -> Any:

@@ -75,7 +75,7 @@ class _Frame:
 class Executable:
     def __init__(self, artifact: Artifact) -> None:
         self.artifact, self.manifest = artifact, artifact.manifest
-        self.library = Library([artifact.code], self.manifest["exports"])
+        self.library = Library(artifact.objects, self.manifest["exports"])
         self.plan = _Plan(self.library.address("plan"))
         self.enter = _Call(self.library.address("call"))
         self.idle_frames: list[_Frame] = []

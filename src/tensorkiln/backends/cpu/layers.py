@@ -10,6 +10,9 @@ from tensorkiln.ir import Op, TensorType, Value
 from tensorkiln.ops import Builder
 from tensorkiln.ops.define import composite
 
+# The attention kernel unrolls over the depth of a head.
+MOST_HEAD_DEPTH = 1028
+
 
 def _declared(op: Op) -> TensorType:
     return TensorType(op.operands[0].dtype, op.shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import ops
-from tensorkiln.backends.cpu import convolutions, layers, lookups
+from tensorkiln.backends.cpu import convolutions, layers, shortcuts
 from tensorkiln.backends.cpu.kernels.attention import query_tile
 from tensorkiln.backends.cpu.options import Options
 from tensorkiln.backends.cpu.plan.schedule import has_kernel
@@ -21,7 +21,6 @@ _ON_RAW_BITS = (ops.cast, ops.bitcast)
 _COMPUTING = (ops.matmul, ops.conv, ops.reduce, ops.reduce_window, ops.cumulative, ops.top_k)
 _MOVING = (ops.reshape, ops.transpose, ops.slice_, ops.broadcast, ops.concat, ops.pad)
 _SCATTERS = (ops.scatter_nd, ops.scatter_elements)
-_DEEPEST_HEAD = 1024
 
 
 def is_native(op: Op) -> bool:
@@ -42,7 +41,8 @@ def lower(module: Module, options: Options) -> None:
     convolutions.NORMALISE.apply(body)
     simplify(body, recognise=False)
     minimise_transposes(body)
-    lookups.rules.apply(body)
+    if shortcuts.rules.apply(body):
+        simplify(body, recognise=False)
     _attention_rules(options, typical).apply(body)
     # Last, since simplifying would fold the pads back into their convolutions.
     convolutions.lower(body, options, typical)
@@ -54,7 +54,7 @@ def _stays_whole(op: Op) -> bool:
     if op.kind is ops.gelu:
         return True
     depths = (op.operands[0].shape[-1], op.result.shape[-1])
-    return all(isinstance(depth, int) and 0 < depth <= _DEEPEST_HEAD for depth in depths)
+    return all(isinstance(depth, int) and 0 < depth <= layers.MOST_HEAD_DEPTH for depth in depths)
 
 
 def _widening_rules() -> Rules:

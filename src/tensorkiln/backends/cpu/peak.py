@@ -25,7 +25,7 @@ def measure_peak() -> float:
         sums[:] = [k.multiply_add(total, factor, factor) for total in sums]
     k.finish(k.fold_lanes(sum(sums[1:], sums[0]), k.maximum))
     unit.define(k, "spin", export=True)
-    library = jit.Library([jit.assemble(unit.text(), target)], ["spin"])
+    library = jit.Library([jit.assemble(unit.take_text(), target)], ["spin"])
     spin = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_int64, ctypes.c_float)(library.address("spin"))
 
     def seconds() -> float:

@@ -61,6 +61,8 @@ class Code(Function):
     def alike(self, *values: Number) -> list[Reg]:
         """The values with one width; Python numbers take the dtype of the first register."""
         regs = [value for value in values if isinstance(value, Reg)]
+        if len(regs) == len(values) and all(reg.lanes == regs[0].lanes for reg in regs):
+            return regs
         dtype, lanes = (regs[0].dtype, max(reg.lanes for reg in regs)) if regs else (I64, 1)
         return [
             self.splat(value, lanes)
@@ -71,7 +73,10 @@ class Code(Function):
 
     def binary(self, name: str, left: Number, right: Number) -> Reg:
         """An integer divisor must not be zero, wherever the instruction is hoisted to."""
-        a, b = self.alike(left, right)
+        if isinstance(left, Reg) and type(right) is int:
+            a, b = left, self.constant(right, left.dtype, left.lanes)
+        else:
+            a, b = self.alike(left, right)
         if a.lanes == 1 and a.dtype == I64 and (folded := self._fold_index(name, a, b)) is not None:
             return folded
         return self._binary(name, a, b)

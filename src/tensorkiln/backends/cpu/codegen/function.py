@@ -83,13 +83,16 @@ class Reg:
 
 
 class Unit:
-    """One LLVM module under construction."""
+    """The functions and tables of one program."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
         self.declarations: dict[str, str] = {}
         self._functions: dict[str, str] = {}
         self._tables: dict[str, str] = {}
+        self._handed_out = 0
+        # The length of the functions that `take_text` has not given yet.
+        self.waiting = 0
 
     def table(self, words: Sequence[int], dtype: DType = I64) -> str:
         """The name of a constant array."""
@@ -101,15 +104,20 @@ class Unit:
     def define(self, function: Function, name: str, *, export: bool = False) -> str:
         """The function's name. Private functions with equal code are one function."""
         text = function.text("" if export else "internal ")
+        self.waiting += 0 if text in self._functions else len(text)
         return self._functions.setdefault(
             text, f"@{name}" if export else f"@{name}.{len(self._functions)}"
         )
 
-    def text(self) -> str:
-        width = 8 * self.target.vector_bytes
+    def take_text(self, *, last: bool = True) -> str:
+        """A module of the functions defined since the previous one, which later ones may call."""
+        width, functions = 8 * self.target.vector_bytes, list(self._functions.items())
         lines = [f"{name} = private constant {text}" for text, name in self._tables.items()]
         lines += self.declarations.values()
-        lines += [text.replace("@", name, 1) for text, name in self._functions.items()]
+        lines += [f"declare void {name}()" for _, name in functions[: self._handed_out]]
+        for text, name in functions[self._handed_out :]:
+            lines.append((text if last else text.replace("internal ", "", 1)).replace("@", name, 1))
+        self._handed_out, self.waiting = len(functions), 0
         lines.append(
             f'attributes #0 = {{ nounwind "min-legal-vector-width"="{width}" '
             f'"prefer-vector-width"="{width}" "no-stack-arg-probe" }}'
@@ -154,7 +162,10 @@ class Function:
 
     def pure(self, dtype: DType, lanes: int, instruction: str, *operands: Reg) -> Reg:
         """An instruction that cannot trap and reads no memory that changes."""
-        depth = max([operand.depth for operand in operands], default=0)
+        depth = 0
+        for operand in operands:
+            if operand.depth > depth:
+                depth = operand.depth
         scope = self._scopes[depth]
         result = scope.known.get(instruction)
         if result is None:
