@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from native_support import TARGETS, assert_agrees, native, tensor, weights
 
+from tensorkiln.backends.cpu.layers import stacked_conv
 from tensorkiln.ir.types import BF16, F32
 
 
@@ -208,7 +209,7 @@ def test_winograd_along_one_axis(target, filters, attrs):
 
     shape = (2, *[7] * (len(filters) - 3), "w", filters[1])
     program = native(build, tensor(*shape), target=target, threads=2)
-    assert program.kinds.count("conv") >= 4
+    assert stacked_conv in [op.kind for op in program.lowered.body.ops]
     for width in (5, 6, 7, 131):
         program.check(w=width)
 

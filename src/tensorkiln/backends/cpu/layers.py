@@ -35,4 +35,16 @@ def winograd_conv(op: Op, b: Builder) -> Value:
     return b.slice(b.conv(x, filters, channels_last=True), [0] * 4, op.shape)
 
 
-WITH_EPILOGUE = (ops.matmul, ops.conv, winograd_conv)
+@composite(_declared)
+def stacked_conv(op: Op, b: Builder) -> Value:
+    """One unpadded channels-last convolution for each entry of both operands' first axis."""
+    results = []
+    for number in range(op.shape[0]):
+        x, filters = (b.squeeze(b.slice_axis(y, 0, number, 1), [0]) for y in op.operands)
+        results.append(
+            b.conv(x, filters, strides=op.strides, dilations=op.dilations, channels_last=True)
+        )
+    return b.stack(results, 0)
+
+
+WITH_EPILOGUE = (ops.matmul, ops.conv, winograd_conv, stacked_conv)

@@ -1,17 +1,19 @@
 """Minimal filtering along one axis, for convolutions whose window the 3x3 kernel does not take.
 
-It is a rewrite into ordinary ops: for each point of interpolation, a weighted sum of the input's
+It is a rewrite of the graph: for each point of interpolation, a weighted sum of the input's
 phases goes through a shorter convolution, and weighted sums of those give the output's phases.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from tensorkiln.backends.cpu.layers import stacked_conv
 from tensorkiln.backends.cpu.target import Target
 from tensorkiln.ir import Array, Op, Value, dims
 from tensorkiln.ir.types import F32
@@ -72,12 +74,13 @@ def _matrices(split: Split) -> tuple[Array, Array, Array]:
     return np.array(inputs), powers(split.taps) / scales[:, None], powers(split.outputs).T
 
 
-def _weighted_sum(b: Rewriter, weights: Array, terms: Sequence[Value]) -> Value:
-    scaled = [x if w == 1 else b.mul(x, float(w)) for w, x in zip(weights, terms, strict=True) if w]
-    total = scaled[0]
-    for term in scaled[1:]:
-        total = b.add(total, term)
-    return total
+def _weighted_sums(b: Rewriter, matrix: Array, terms: Sequence[Value], axis: int) -> Value:
+    """Each row of `matrix` times the terms, along a new axis."""
+    scaled = [
+        b.mul(b.unsqueeze(x, [axis]), b.along(b.constant(weights, F32), axis, x.rank + 1))
+        for weights, x in zip(matrix.T, terms, strict=True)
+    ]
+    return functools.reduce(b.add, scaled)
 
 
 def split_convolution(b: Rewriter, op: Op, split: Split) -> Value:
@@ -99,16 +102,16 @@ def split_convolution(b: Rewriter, op: Op, split: Split) -> Value:
     spare = split.pieces * split.taps - filters.shape[-1]
     taps = np.pad(filters, [(0, 0)] * (filters.ndim - 1) + [(0, spare)]).reshape(-1, split.taps)
     transformed = (to_filter.astype(F32) @ taps.T).reshape(-1, *filters.shape[:-1], split.pieces, 1)
-    geometry: dict[str, Any] = {
-        "strides": (*op.strides, 1),
-        "dilations": (*op.dilations[:-1], 1, 1),
-        "channels_last": True,
-    }
-    products = [
-        b.conv(_weighted_sum(b, weights, phases), b.constant(part), **geometry)
-        for weights, part in zip(to_input, transformed, strict=True)
-    ]
-    result = b.stack([_weighted_sum(b, weights, products) for weights in to_output], axis + 1)
+    products = b.emit(
+        stacked_conv,
+        _weighted_sums(b, to_input, phases, 0),
+        b.constant(transformed),
+        strides=(*op.strides, 1),
+        dilations=(*op.dilations[:-1], 1, 1),
+        shape=(split.points, *op.result.shape[:axis], tiles, dilation, op.result.shape[-1]),
+    )
+    by_point = [b.squeeze(b.slice_axis(products, 0, n, 1), [0]) for n in range(split.points)]
+    result = _weighted_sums(b, to_output, by_point, axis + 1)
     result = b.reshape(
         result, (*result.shape[:axis], tiles * split.outputs * dilation, result.shape[-1])
     )

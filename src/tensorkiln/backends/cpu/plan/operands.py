@@ -79,6 +79,16 @@ def conv(elements: Elements, op: Op, source: Source, epilogue: Epilogue) -> Prod
     )
 
 
+def stacked_conv(elements: Elements, op: Op, source: Source, epilogue: Epilogue) -> Product:
+    filters = op.operands[1]
+    assert filters.constant is not None
+    (entry, *rows, column), place = elements.loops(op.result.shape)
+    depth, (*taps, channel) = elements.loops([*filters.shape[3:], filters.shape[2]])
+    left = source((place[0], *_window(op, place[1:-1], tuple(taps)), channel))
+    right = Constants(filters, np.moveaxis(filters.constant, (1, 2), (-1, -2)))
+    return Product("conv", [entry], rows, depth, column, left, right, epilogue(place))
+
+
 def is_depthwise(op: Op) -> bool:
     return bool(op.groups > 1 and op.operands[1].shape[:2] == (op.groups, 1))
 

@@ -168,14 +168,15 @@ class _Block:
             )
         elif op.kind is ops.matmul:
             self._add(*product_kernels(self.context, operands.matmul(elements, op, view, epilogue)))
-        elif operands.is_depthwise(op):
+        elif op.kind is ops.conv and operands.is_depthwise(op):
             self._add(
                 depthwise_kernel(
                     self.context, operands.depthwise(self.context, elements, op, source, epilogue)
                 )
             )
         else:
-            self._add(*product_kernels(self.context, operands.conv(elements, op, source, epilogue)))
+            describe = operands.conv if op.kind is ops.conv else operands.stacked_conv
+            self._add(*product_kernels(self.context, describe(elements, op, source, epilogue)))
 
     def _rounds_to_bf16(self, op: Op) -> bool:
         """The instruction takes pairs along the depth, from weights packed beforehand."""
@@ -291,6 +292,7 @@ _STEPS: dict[OpKind, Callable[..., None]] = {
     ops.matmul: _Block._with_epilogue,
     ops.conv: _Block._with_epilogue,
     layers.winograd_conv: _Block._with_epilogue,
+    layers.stacked_conv: _Block._with_epilogue,
     layers.fused_attention: _Block._attention,
     ops.scatter_nd: _Block._scatter,
     ops.scatter_elements: _Block._scatter,
