@@ -76,10 +76,10 @@ class Product:
 
 
 class Slab(NamedTuple):
-    """One of `count` equal parts of the depth. Between parts, a tile's sums wait at `sums`."""
+    """One of the equal `parts` of the depth. Between those, a tile's sums wait at `sums`."""
 
     number: Reg
-    count: int
+    parts: int
     sums: Reg
 
 
@@ -204,8 +204,8 @@ class Tiles:
         ahead: Prefetch | None,
         slab: Slab | None,
     ) -> None:
-        pointers, depth = self._pointers(k, rows, slab), self._depth(k, slab.count if slab else 1)
-        last = slab.number.equals(slab.count - 1) if slab else True
+        pointers, depth = self._pointers(k, rows, slab), self._depth(k, slab.parts if slab else 1)
+        last = slab.number.equals(slab.parts - 1) if slab else True
         so_far = [k.constant(0, self.sum_dtype, shape.lanes)] * (shape.rows * shape.vectors)
         if slab:
             with k.when(slab.number > 0, so_far):
@@ -217,7 +217,7 @@ class Tiles:
             self._prefetch_epilogue(k, rows, column, lanes.width)
         sums = multiply(k, shape, self.dtype, pointers, panel, depth, self.columns, ahead, so_far)
         if slab:
-            with k.when(slab.number < slab.count - 1):
+            with k.when(slab.number < slab.parts - 1):
                 for i, total in enumerate(total for row in sums for total in row):
                     k.store(total, slab.sums, i * shape.lanes)
         with k.when(last):
@@ -241,7 +241,7 @@ class Tiles:
         k.fix(loop.variable for loop in self.product.depth)
         if slab:
             outermost = self.product.runs[0]
-            k.variables[outermost.variable] = slab.number * k.index(outermost.stop // slab.count)
+            k.variables[outermost.variable] = slab.number * k.index(outermost.stop // slab.parts)
         pointers = []
         for row in rows:
             k.variables.update(row)
