@@ -30,7 +30,7 @@ def test_text_parses_back():
     assert format_module(parse(EVERYTHING)) == EVERYTHING
 
 
-@pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
+@pytest.mark.parametrize("dtype", sorted(DTYPES.values(), key=str), ids=str)
 @pytest.mark.parametrize("size", [0, 50, 500])
 def test_constants_keep_every_bit(dtype, size):
     bits = np.random.default_rng(0).integers(0, 256, size * dtype.itemsize, np.uint8)
