@@ -24,7 +24,7 @@ _DENSE = 0x101
 
 
 class Program:
-    """A compiled model. Several threads may call it at once."""
+    """A compiled model. Several threads may call it at once; with state, they take turns."""
 
     def __init__(self, versions: Versions, outputs: Sequence[TensorSpec]) -> None:
         self._versions, inputs = versions, versions.inputs
@@ -95,6 +95,7 @@ class Program:
 
     def reset(self) -> None:
         """Forgets the state that lasts from call to call. An ONNX model has none."""
+        self._versions.state.reset()
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(str, side)) for side in (self._inputs, self._outputs))
@@ -172,6 +173,7 @@ def _renew_locks() -> None:
     """A thread that held a lock during a fork does not exist in the child to release it."""
     for program in _programs:
         program._lock, program._versions.lock = threading.Lock(), threading.Lock()
+        program._versions.state.lock = threading.Lock()
 
 
 after_fork(_renew_locks)

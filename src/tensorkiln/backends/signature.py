@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import base64
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import InputError, RunError
-from tensorkiln.ir import Check, Dim, DType, Module, Symbol, TensorType, Type, dims, types
+from tensorkiln.ir import Array, Check, Dim, DType, Module, Symbol, TensorType, Type, dims, types
 from tensorkiln.ir.graph import TensorSpec, public_size
 from tensorkiln.ir.types import format_shape
 
@@ -29,18 +30,23 @@ class UnmetAssumption(InputError):
 
 @dataclass(frozen=True)
 class Signature:
-    """`reads` pairs an input's position with the symbols that its elements bind."""
+    """`reads` pairs an input's position with the symbols that its elements bind.
+
+    `state` holds the first values of the last inputs, which callers do not pass.
+    """
 
     inputs: tuple[tuple[str, Type], ...]
     outputs: tuple[tuple[str, Type], ...]
     reads: tuple[tuple[int, tuple[Symbol, ...]], ...]
     checks: tuple[Check, ...]
+    state: tuple[Array, ...] = field(default=(), compare=False)
 
     @classmethod
     def split_from(cls, module: Module) -> Signature:
         """Takes out of the module's body all that can be done on seeing the arguments."""
         body = module.body
-        positions = {value: index for index, value in enumerate(body.params)}
+        passed = body.params[: -len(module.state) or None]
+        positions = {value: index for index, value in enumerate(passed)}
         reads, kept = [], []
         for op in body.ops:
             if op.kind.name == "read_sizes" and op.operands[0] in positions:
@@ -55,10 +61,12 @@ class Signature:
             tuple(zip(module.output_names, (value.type for value in body.results), strict=True)),
             tuple(reads),
             tuple(early),
+            module.state,
         )
 
     def bind(self, arrays: Sequence[Any]) -> dict[Symbol, int]:
         """The value of each symbol that the arguments fix, once they have passed every check."""
+        arrays = (*arrays, *self.state)
         sizes: dict[Symbol, int] = {}
         owners: dict[Symbol, str] = {}
         conflict = None
@@ -101,8 +109,9 @@ class Signature:
 
     def specs(self) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
         """Of the inputs, then the outputs, which must all be tensors."""
+        end = -len(self.state) or None
         inputs, outputs = (
-            tuple(TensorSpec(name, type.dtype, _public(type)) for name, type in side)
+            tuple(TensorSpec(name, type.dtype, _public(type)) for name, type in side[:end])
             for side in (self.inputs, self.outputs)
         )
         return inputs, outputs
@@ -116,6 +125,7 @@ class Signature:
             "outputs": tensors(self.outputs),
             "reads": [[at, [[s.name, s.signed] for s in symbols]] for at, symbols in self.reads],
             "checks": [[_encode(left), _encode(right), text] for left, right, text in self.checks],
+            "state": [_encode_array(array) for array in self.state],
         }
 
     @classmethod
@@ -134,6 +144,7 @@ class Signature:
                 for at, symbols in data["reads"]
             ),
             tuple(Check(_decode(a), _decode(b), text) for a, b, text in data["checks"]),
+            tuple(_decode_array(*item) for item in data["state"]),
         )
 
 
@@ -174,6 +185,17 @@ def _shape(type: Type) -> tuple[Dim, ...]:
 
 def _public(type: Type) -> tuple[int | str, ...]:
     return tuple(map(public_size, _shape(type)))
+
+
+def _encode_array(array: Array) -> list[Any]:
+    """Trailing zero bytes are left out: most states are nothing else."""
+    return [array.dtype.name, array.shape, base64.b64encode(array.tobytes().rstrip(b"\0")).decode()]
+
+
+def _decode_array(name: str, shape: Sequence[int], text: str) -> Array:
+    dtype = _dtype(name)
+    data = base64.b64decode(text).ljust(math.prod(shape) * dtype.itemsize, b"\0")
+    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def _encode(dim: Dim) -> Any:

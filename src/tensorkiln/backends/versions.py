@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 from tensorkiln.backends.signature import Signature, UnmetAssumption, check_shape
+from tensorkiln.backends.state import State, StatefulPlan
 from tensorkiln.errors import InputError, KilnError, ModelError
 from tensorkiln.ir import Array, ListType, Module, Symbol
 from tensorkiln.ir.graph import Facts, Pending, TensorSpec
@@ -55,6 +56,7 @@ class Versions:
         self.special: dict[Hashable, Version] = {}
         self.dropped = 0
         self.lock = threading.Lock()
+        self.state = State()
         if isinstance(general, Pending):
             # A tensor of unknown rank is the first thing that a pending module asks about.
             self.lists = {spec.name for spec in inputs if spec.shape is None} - general.needs.ranks
@@ -103,7 +105,10 @@ class Versions:
     ) -> tuple[Plan, set[int]]:
         deciding = {position for position, _ in compiled.signature.reads}
         deciding.update(map(self.names.index, facts.values))
-        return compiled.plan(compiled.signature.bind(arrays)), deciding
+        plan = compiled.plan(compiled.signature.bind(arrays))
+        if initial := compiled.signature.state:
+            plan = StatefulPlan(plan, self.state, initial)
+        return plan, deciding
 
     def _complete(
         self, version: Version, facts: Facts, arrays: tuple[Any, ...]

@@ -1,0 +1,188 @@
+"""What a rule sees of a TFLite op, and the table of rules."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from tensorkiln import ops
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.onnx import needs
+from tensorkiln.formats.tflite import rules
+from tensorkiln.formats.tflite.schema import enum_names
+from tensorkiln.formats.tflite.source import DECODING_ERRORS, SourceOp
+from tensorkiln.formats.tflite.tensors import SourceTensor
+from tensorkiln.ir import Array, Dim, Value, dims
+from tensorkiln.ir.types import FLOATS
+from tensorkiln.ops import Builder
+
+if TYPE_CHECKING:
+    from tensorkiln.formats.tflite.importer import Importer
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+ACTIVATIONS: dict[str, Callable[[Builder, Value], Value]] = {
+    "NONE": lambda b, x: x,
+    "RELU": lambda b, x: b.maximum(x, 0),
+    "RELU_N1_TO_1": lambda b, x: b.clamp(x, -1, 1),
+    "RELU6": lambda b, x: b.clamp(x, 0, 6),
+    "TANH": lambda b, x: b.tanh(x),
+}
+
+
+class Complex(NamedTuple):
+    """The IR has no complex dtype."""
+
+    real: Value
+    imaginary: Value
+
+
+class Rule(NamedTuple):
+    function: Callable[..., Any]
+    stored: bool
+    moves: bool
+
+
+_RULES: dict[tuple[str, bool], Rule] = {}
+
+
+def reads(
+    *names: str, stored: bool = False, moves: bool = False, custom: bool = False
+) -> Callable[[_Function], _Function]:
+    """Makes `function(node, builder, *inputs)` the meaning of builtin ops, or of `custom` ones.
+
+    The function sees real numbers: quantized inputs are dequantized, and its results quantized.
+    With `stored` it takes and gives the integers themselves. One that only `moves` elements does
+    so too, and is applied to each part of complex tensors.
+    """
+
+    def enter(function: _Function) -> _Function:
+        _RULES.update({(name, custom): Rule(function, stored or moves, moves) for name in names})
+        return function
+
+    return enter
+
+
+@functools.cache
+def rule_table() -> Mapping[tuple[str, bool], Rule]:
+    """Every rule, by the op's name and whether it is custom."""
+    for module in pkgutil.iter_modules(rules.__path__):
+        importlib.import_module(f"{rules.__name__}.{module.name}")
+    return _RULES
+
+
+def real(b: Builder, x: Value, tensor: SourceTensor) -> Value:
+    """The numbers that a tensor's stored integers stand for."""
+    if (grid := tensor.grid) is None:
+        return x
+    blocks = (*x.shape[:-1], x.shape[-1] // grid.block, grid.block) if grid.block else x.shape
+    scale, zero_point = b.constant(grid.scale), b.constant(grid.zero_point)
+    return b.reshape(b.emit(ops.dequantize, b.reshape(x, blocks), scale, zero_point), x.shape)
+
+
+def stored(b: Builder, x: Value, tensor: SourceTensor) -> Value:
+    """Real numbers as a tensor holds them."""
+    if x.dtype not in FLOATS:
+        return x
+    if (grid := tensor.grid) is None:
+        return b.cast(x, tensor.dtype) if tensor.dtype in FLOATS else x
+    zero_point = b.constant(grid.zero_point, tensor.dtype)
+    return b.emit(ops.quantize, b.widen(x), b.constant(grid.scale), zero_point)
+
+
+class _NoOptions:
+    """LiteRT zeroes the options of an op that has no table of them."""
+
+    def __getattr__(self, name: str) -> int:
+        return 0
+
+
+class Node:
+    """`options` is the op's table, with the schema's field names."""
+
+    def __init__(self, source: SourceOp, importer: Importer) -> None:
+        self.source, self.importer, self.b = source, importer, importer.b
+        self.name, self.label = source.name, source.label
+        self.options: Any = source.options or _NoOptions()
+        self.output_count = len(source.outputs)
+
+    @property
+    def output(self) -> SourceTensor:
+        return self.source.outputs[0]
+
+    def input(self, position: int) -> SourceTensor:
+        if (tensor := self.source.inputs[position]) is None:
+            raise self.error(f"its input {position} is missing")
+        return tensor
+
+    @functools.cached_property
+    def attributes(self) -> dict[str, Any]:
+        """A custom op's options by name if they are a FlexBuffers map, or else their bytes."""
+        from flatbuffers import flexbuffers
+
+        if not (packed := self.source.custom_options):
+            return {}
+        try:
+            root = flexbuffers.GetRoot(packed)
+            found = root.Value if root.IsMap else None
+        except (*DECODING_ERRORS, RecursionError):
+            found = None
+        if found is None:
+            return {"custom_options": packed}
+        return {key: tuple(item) if type(item) is list else item for key, item in found.items()}
+
+    def choice(self, field: str, enum: str, options: Mapping[str, Any]) -> Any:
+        """What `options` holds for the name of a field's value."""
+        number = getattr(self.options, field)
+        if (name := enum_names(enum).get(number, str(number))) not in options:
+            raise self.unsupported(f"its {field} {name} is not supported")
+        return options[name]
+
+    def activated(self, x: Value) -> Value:
+        apply = self.choice("fusedActivationFunction", "ActivationFunctionType", ACTIVATIONS)
+        result: Value = apply(self.b, x)
+        return result
+
+    def axis(self, axis: int, rank: int) -> int:
+        if not -rank <= axis < rank:
+            raise self.error(f"axis {axis} is out of range for a tensor of rank {rank}")
+        return axis % rank
+
+    def axes(self, axes: Iterable[int], rank: int) -> list[int]:
+        """Sorted, distinct and not negative."""
+        return sorted({self.axis(axis, rank) for axis in axes})
+
+    def static(self, value: Value) -> Array:
+        """Where the model's inputs decide it, this ends the reading with a pending module."""
+        if value.constant is not None:
+            return value.constant
+        what = f"{self.label}: '{value.name}'" if value.name else f"{self.label}: an operand"
+        return needs.resolve(self.b.open_regions, [value], (), what)[0][0]
+
+    def static_ints(self, value: Value) -> list[int]:
+        return [int(item) for item in self.static(value).flat]
+
+    def static_int(self, value: Value) -> int:
+        (number,) = self.static_ints(value)
+        return number
+
+    def static_size(self, size: Dim) -> int:
+        if isinstance(size, int):
+            return size
+        what = f"{self.label}: the size {size}"
+        return dims.evaluate(size, needs.resolve(self.b.open_regions, [], size.symbols, what)[1])
+
+    def sizes(self, value: Value, *, signed: bool = True) -> list[Dim]:
+        """The elements of an integer tensor as dimensions. Only their number must be static."""
+        if not isinstance(value.size, int):
+            value = self.b.reshape(value, [self.static_size(value.size)])
+        return self.b.to_sizes(value, signed=signed)
+
+    def error(self, message: str) -> ModelError:
+        return ModelError(f"{self.label}: {message}")
+
+    def unsupported(self, message: str) -> UnsupportedError:
+        return UnsupportedError(f"{self.label}: {message}")

@@ -1,0 +1,1 @@
+"""The meaning of each builtin op, one module to a family."""

@@ -1,0 +1,193 @@
+"""Arithmetic, comparisons, activations and changes of type."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.formats.tflite.node import ACTIVATIONS, Complex, Node, reads
+from tensorkiln.ir import Value
+from tensorkiln.ir.types import F32, FLOATS, I32
+from tensorkiln.ops import Builder
+
+_PRIMITIVES = {
+    "ABS": ops.abs_,
+    "BITWISE_XOR": ops.xor,
+    "CEIL": ops.ceil,
+    "COS": ops.cos,
+    "EQUAL": ops.equal,
+    "EXP": ops.exp,
+    "FLOOR": ops.floor,
+    "LESS": ops.less,
+    "LESS_EQUAL": ops.less_equal,
+    "LOG": ops.log,
+    "LOGICAL_AND": ops.and_,
+    "LOGICAL_NOT": ops.not_,
+    "LOGICAL_OR": ops.or_,
+    "LOGISTIC": ops.logistic,
+    "MAXIMUM": ops.maximum,
+    "MINIMUM": ops.minimum,
+    "NEG": ops.neg,
+    "NOT_EQUAL": ops.not_equal,
+    "POW": ops.pow_,
+    "RIGHT_SHIFT": ops.shift_right,
+    "ROUND": ops.round_,
+    "SIGN": ops.sign,
+    "SIN": ops.sin,
+    "SQRT": ops.sqrt,
+    "TANH": ops.tanh,
+}
+_WITH_ACTIVATION = {"ADD": ops.add, "SUB": ops.sub, "MUL": ops.mul, "DIV": ops.div}
+
+
+def _square(b: Builder, x: Value) -> Value:
+    return b.mul(x, x)
+
+
+_FORMULAS: dict[str, Callable[..., Value]] = {
+    **{name: ACTIVATIONS[name] for name in ("RELU", "RELU6", "RELU_N1_TO_1")},
+    "ADD_N": lambda b, *terms: functools.reduce(b.add, terms),
+    "ELU": lambda b, x: b.select(b.less(x, 0), b.apply(ops.expm1, x), x),
+    "GREATER": lambda b, x, y: b.less(y, x),
+    "GREATER_EQUAL": lambda b, x, y: b.less_equal(y, x),
+    "HARD_SWISH": lambda b, x: b.mul(x, b.clamp(b.add(b.mul(x, 1 / 6), 0.5), 0, 1)),
+    "PRELU": lambda b, x, slope: b.select(b.less(x, 0), b.mul(x, slope), x),
+    "RELU_0_TO_1": lambda b, x: b.clamp(x, 0, 1),
+    "RSQRT": lambda b, x: b.div(1, b.sqrt(x)),
+    "SELECT_V2": lambda b, condition, x, y: b.select(condition, x, y),
+    "SQUARE": _square,
+    "SQUARED_DIFFERENCE": lambda b, x, y: _square(b, b.sub(x, y)),
+    "ZEROS_LIKE": lambda b, x: b.full(x.shape, 0, x.dtype),
+}
+
+
+@reads(*_PRIMITIVES)
+def primitive(node: Node, b: Builder, *operands: Value) -> Value:
+    return b.apply(_PRIMITIVES[node.name], *operands)
+
+
+@reads(*_WITH_ACTIVATION)
+def arithmetic(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    return node.activated(b.apply(_WITH_ACTIVATION[node.name], x, y))
+
+
+@reads(*_FORMULAS)
+def formula(node: Node, b: Builder, *operands: Value) -> Value:
+    return _FORMULAS[node.name](b, *operands)
+
+
+@reads("QUANTIZE", "DEQUANTIZE")
+def requantize(node: Node, b: Builder, x: Value) -> Value:
+    """The types of the two tensors say it all."""
+    return x
+
+
+@reads("DENSIFY", stored=True)
+def densify(node: Node, b: Builder, x: Value) -> Value:
+    """Sparse constants are dense as soon as they are read."""
+    return x
+
+
+@reads("LEAKY_RELU")
+def leaky_relu(node: Node, b: Builder, x: Value) -> Value:
+    return b.select(b.less(x, 0), b.mul(x, node.options.alpha), x)
+
+
+@reads("GELU")
+def gelu(node: Node, b: Builder, x: Value) -> Value:
+    return b.emit(ops.gelu, x, approximate=bool(node.options.approximate))
+
+
+@reads("SELECT")
+def select(node: Node, b: Builder, condition: Value, x: Value, y: Value) -> Value:
+    # A vector chooses whole rows.
+    if condition.rank == 1 and x.rank > 1:
+        condition = b.along(condition, 0, x.rank)
+    return b.select(condition, x, y)
+
+
+def _rounds_up(b: Builder, remainder: Value, divisor: Value) -> Value:
+    """Where dividing towards zero is not dividing downwards."""
+    return b.and_(b.not_equal(remainder, 0), b.not_equal(b.less(remainder, 0), b.less(divisor, 0)))
+
+
+@reads("FLOOR_DIV")
+def floor_div(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    if x.dtype in FLOATS:
+        return b.floor(b.div(x, y))
+    return b.sub(b.div(x, y), b.cast(_rounds_up(b, b.apply(ops.rem, x, y), y), x.dtype))
+
+
+@reads("FLOOR_MOD")
+def floor_mod(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    remainder = b.apply(ops.rem, x, y)
+    return b.select(_rounds_up(b, remainder, y), b.add(remainder, y), remainder)
+
+
+@reads("ATAN2")
+def atan2(node: Node, b: Builder, y: Value, x: Value) -> Value:
+    def is_negative(z: Value) -> Value:
+        return b.or_(b.less(z, 0), b.less(b.div(1, z), 0))
+
+    # Two zeros, and two infinities, have no quotient.
+    tie = b.mul(b.apply(ops.sign, x), b.apply(ops.sign, y))
+    angle = b.apply(ops.atan, b.select(b.equal(b.abs(x), b.abs(y)), tie, b.div(y, x)))
+    half_turn = b.select(is_negative(y), b.tensor(-math.pi, y.dtype), math.pi)
+    return b.select(is_negative(x), b.add(angle, half_turn), angle)
+
+
+@reads("CAST", stored=True)
+def cast(node: Node, b: Builder, x: Value | Complex) -> Value | Complex:
+    if node.output.type_name == "COMPLEX64":
+        if isinstance(x, Complex):
+            return x
+        return Complex(b.cast(x, F32), b.full(x.shape, 0, F32))
+    return b.cast(x.real if isinstance(x, Complex) else x, node.output.dtype)
+
+
+@reads("BITCAST", stored=True)
+def bitcast(node: Node, b: Builder, x: Value) -> Value:
+    dtype = node.output.dtype
+    old, new = x.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return b.emit(ops.bitcast, x, dtype=dtype)
+    before, after, wide = (np.dtype(f"u{size}") for size in (old, new, max(old, new)))
+    bits = b.cast(b.emit(ops.bitcast, x, dtype=before), wide)
+    shifts = b.constant(np.arange(0, 8 * max(old, new), 8 * min(old, new)), wide)
+    if old > new:
+        bits = b.apply(ops.shift_right, b.unsqueeze(bits, [x.rank]), shifts)
+    else:
+        bits = b.reduce("sum", b.apply(ops.shift_left, bits, shifts), [x.rank - 1])
+    return b.emit(ops.bitcast, b.cast(bits, after), dtype=dtype)
+
+
+def round_away(b: Builder, x: Value) -> Value:
+    """C's `round`."""
+    whole = b.floor(b.abs(x))
+    up = b.cast(b.less_equal(0.5, b.sub(b.abs(x), whole)), x.dtype)
+    return b.mul(b.apply(ops.sign, x), b.add(whole, up))
+
+
+@reads("FAKE_QUANT")
+def fake_quant(node: Node, b: Builder, x: Value) -> Value:
+    options = node.options
+    if options.narrowRange or not 2 <= options.numBits <= 16 or not options.min < options.max:
+        raise node.unsupported("needs a full range of 2 to 16 bits, with its min below its max")
+    steps, low = np.float32(2**options.numBits - 1), np.float32(options.min)
+    scale = (np.float32(options.max) - low) / steps
+    zero_point = np.floor(np.clip(-low / scale, 0, steps) + np.float32(0.5))
+    least, most = float(-zero_point * scale), float((steps - zero_point) * scale)
+    level = round_away(b, b.mul(b.sub(b.clamp(x, least, most), least), float(1 / scale)))
+    return b.add(b.mul(level, float(scale)), least)
+
+
+@reads("BUCKETIZE")
+def bucketize(node: Node, b: Builder, x: Value) -> Value:
+    x = x if x.dtype in FLOATS else b.cast(x, F32)
+    edges = b.constant(node.options.boundaries, x.dtype)
+    below = b.less(b.unsqueeze(x, [x.rank]), edges)
+    return b.reduce("sum", b.cast(b.not_(below), I32), [x.rank])

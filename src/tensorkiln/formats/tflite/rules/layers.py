@@ -1,0 +1,199 @@
+"""Convolutions, products, pools, norms and resizing. Images keep their channels last."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.formats.tflite.node import Node, reads
+from tensorkiln.formats.tflite.rules.elementwise import round_away
+from tensorkiln.ir import Dim, Value, dims
+from tensorkiln.ir.types import F32, I64
+from tensorkiln.ops import Builder
+from tensorkiln.ops.resizing import Method, positions
+
+
+def permuted(b: Builder, weights: Value, perm: Sequence[int]) -> Value:
+    """Quantized weights move as integers, so that they still feed their layer directly."""
+    if op := weights.producer(ops.dequantize):
+        return b.emit(op.kind, *(b.transpose(x, perm) if x.rank else x for x in op.operands))
+    return b.transpose(weights, perm)
+
+
+def _per_axis(node: Node, pattern: str, rank: int) -> list[int]:
+    """An option that has a field for each spatial axis. One that the op lacks is one."""
+    numbers = [getattr(node.options, pattern.format(axis), 1) for axis in "DHW"[5 - rank :]]
+    if min(numbers) < 1:
+        raise node.error(f"its strides and dilations must be positive, not {numbers}")
+    return numbers
+
+
+def _pads(
+    node: Node,
+    sizes: Sequence[Dim],
+    window: Sequence[Dim],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+) -> list[tuple[Dim, Dim]]:
+    same = node.choice("padding", "Padding", {"SAME": True, "VALID": False})
+    pads = []
+    for size, k, stride, dilation in zip(sizes, window, strides, dilations, strict=True):
+        reach = (dims.ceil_div(size, stride) - 1) * stride + (k - 1) * dilation + 1
+        total = dims.maximum(reach - size, 0) if same else 0
+        pads.append((total // 2, total - total // 2))
+    return pads
+
+
+def _finished(node: Node, b: Builder, sums: Value, bias: Value | None) -> Value:
+    if bias is not None and bias.size != 0:
+        sums = b.add(sums, b.reshape(bias, sums.shape[-1:]))
+    return node.activated(sums)
+
+
+def _convolve(node: Node, b: Builder, x: Value, filters: Value, bias: Value | None) -> Value:
+    strides = _per_axis(node, "stride{}", x.rank)
+    dilations = _per_axis(node, "dilation{}Factor", x.rank)
+    sums = b.conv(
+        x,
+        filters,
+        strides=strides,
+        dilations=dilations,
+        pads=_pads(node, x.shape[1:-1], filters.shape[2:], strides, dilations),
+        groups=node.static_size(x.shape[-1]) // node.static_size(filters.shape[1]),
+        channels_last=True,
+    )
+    return _finished(node, b, sums, bias)
+
+
+_FILTER_ORDERS = {
+    "CONV_2D": (0, 3, 1, 2),
+    "DEPTHWISE_CONV_2D": (3, 0, 1, 2),
+    "CONV_3D": (4, 3, 0, 1, 2),
+}
+
+
+@reads(*_FILTER_ORDERS)
+def conv(node: Node, b: Builder, x: Value, filters: Value, bias: Value | None = None) -> Value:
+    return _convolve(node, b, x, permuted(b, filters, _FILTER_ORDERS[node.name]), bias)
+
+
+@reads("TRANSPOSE_CONV", "CONV_3D_TRANSPOSE")
+def conv_transpose(
+    node: Node, b: Builder, shape: Value, filters: Value, x: Value, bias: Value | None = None
+) -> Value:
+    filters = permuted(b, filters, (3, 0, 1, 2) if x.rank == 4 else (4, 3, 0, 1, 2))
+    strides = _per_axis(node, "stride{}", x.rank)
+    dilations = _per_axis(node, "dilation{}Factor", x.rank)
+    sizes, window = node.sizes(shape, signed=False)[1:-1], filters.shape[2:]
+    pads = []
+    # The low pads are those of the convolution that this one undoes.
+    for axis, (low, _) in enumerate(_pads(node, sizes, window, strides, dilations)):
+        full = (x.shape[1 + axis] - 1) * strides[axis] + (window[axis] - 1) * dilations[axis] + 1
+        pads.append((low, full - low - sizes[axis]))
+    x = b.conform(x, (*x.shape[:-1], filters.shape[0]))
+    geometry = {"strides": strides, "dilations": dilations, "pads": pads}
+    sums = b.emit(ops.conv_transpose, x, filters, groups=1, channels_last=True, **geometry)
+    return _finished(node, b, sums, bias)
+
+
+@reads("FULLY_CONNECTED")
+def fully_connected(
+    node: Node, b: Builder, x: Value, weights: Value, bias: Value | None = None
+) -> Value:
+    node.choice("weightsFormat", "FullyConnectedOptionsWeightsFormat", {"DEFAULT": None})
+    _, depth = weights.shape
+    if not node.options.keepNumDims:
+        x = b.reshape(x, [x.size // depth, depth])
+    return _finished(node, b, b.matmul(x, permuted(b, weights, (1, 0))), bias)
+
+
+@reads("BATCH_MATMUL")
+def batch_matmul(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    x, y = (
+        permuted(b, z, [*range(z.rank - 2), z.rank - 1, z.rank - 2]) if adjoint else z
+        for z, adjoint in ((x, node.options.adjX), (y, node.options.adjY))
+    )
+    if node.output.grid is None and node.input(0).grid is not None:
+        raise node.unsupported("quantized operands with a result that is not are not supported")
+    return b.matmul(x, y)
+
+
+@reads("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
+def pool(node: Node, b: Builder, x: Value) -> Value:
+    window = [1, node.options.filterHeight, node.options.filterWidth, 1]
+    strides, ones = [1, *_per_axis(node, "stride{}", 4), 1], [1] * 4
+    pads = _pads(node, x.shape, window, strides, ones)
+    if node.name == "MAX_POOL_2D":
+        return node.activated(b.reduce_window("max", x, window, strides, ones, pads))
+    geometry = {"window": window, "strides": strides, "dilations": ones, "pads": pads}
+    squared = node.name == "L2_POOL_2D"
+    x = b.mul(x, x) if squared else x
+    mean = b.windowed(ops.average_pool, x, counted=[(0, 0)] * 4, **geometry)
+    return node.activated(b.sqrt(mean) if squared else mean)
+
+
+@reads("SOFTMAX")
+def softmax(node: Node, b: Builder, x: Value) -> Value:
+    beta = node.options.beta
+    return b.softmax(x if beta == 1 else b.mul(x, beta), [x.rank - 1])
+
+
+@reads("LOG_SOFTMAX")
+def log_softmax(node: Node, b: Builder, x: Value) -> Value:
+    return b.emit(ops.log_softmax, x, axes=[x.rank - 1])
+
+
+@reads("L2_NORMALIZATION")
+def l2_normalization(node: Node, b: Builder, x: Value) -> Value:
+    length = b.sqrt(b.reduce("sum", b.mul(x, x), [x.rank - 1], keepdims=True))
+    return node.activated(b.div(x, b.maximum(length, 1e-6)))
+
+
+@reads("LOCAL_RESPONSE_NORMALIZATION")
+def response_norm(node: Node, b: Builder, x: Value) -> Value:
+    options, size = node.options, 2 * node.options.radius + 1
+    terms = {"alpha": options.alpha * size, "beta": options.beta, "bias": options.bias}
+    return b.emit(ops.response_norm, x, axis=x.rank - 1, size=size, **terms)
+
+
+def _resized(b: Builder, x: Value, sizes: Sequence[Dim], method: Method) -> Value:
+    shape, unset = [x.shape[0], *sizes, x.shape[3]], [None] * 4
+    return b.emit(ops.resize, x, shape=shape, scales=unset, crops=unset, **method._asdict())
+
+
+@reads("RESIZE_BILINEAR")
+def resize_bilinear(node: Node, b: Builder, x: Value, size: Value) -> Value:
+    aligned, centred = node.options.alignCorners, node.options.halfPixelCenters
+    if aligned and centred:
+        raise node.error("cannot both align corners and use half-pixel centres")
+    coordinates = "align_corners" if aligned else "half_pixel" if centred else "asymmetric"
+    return _resized(b, x, node.sizes(size, signed=False), Method("linear", coordinates))
+
+
+def _nearest(node: Node, b: Builder, old: Dim, new: Dim) -> Value:
+    """LiteRT's own float32 arithmetic, whose rounding decides ties."""
+    aligned = bool(node.options.alignCorners)
+    gap = dims.less(1, new) if aligned else 0
+    scale = b.div(b.tensor(old - gap, F32), new - gap)
+    places = b.mul(b.add(positions(b, new, F32), 0.5 * node.options.halfPixelCenters), scale)
+    return b.minimum(b.cast(round_away(b, places) if aligned else b.floor(places), I64), old - 1)
+
+
+def _only_repeats(node: Node, old: Dim, new: Dim, places: Value) -> bool:
+    if not isinstance(factor := new // old, int) or factor < 1 or factor * old != new:
+        return False
+    if places.constant is not None:
+        return np.array_equal(places.constant, np.arange(len(places.constant)) // factor)
+    return not node.options.alignCorners and factor.bit_count() == 1
+
+
+@reads("RESIZE_NEAREST_NEIGHBOR", stored=True)
+def resize_nearest(node: Node, b: Builder, x: Value, size: Value) -> Value:
+    sizes = node.sizes(size, signed=False)
+    pairs = zip(x.shape[1:3], sizes, strict=True)
+    axes = [(old, new, _nearest(node, b, old, new)) for old, new in pairs]
+    if all(_only_repeats(node, *axis) for axis in axes):
+        return _resized(b, x, sizes, Method("nearest", "asymmetric", "floor"))
+    return b.gather(b.gather(x, axes[0][2], 1), axes[1][2], 2)
