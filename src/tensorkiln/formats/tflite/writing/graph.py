@@ -87,6 +87,8 @@ class Model:
     input_names: list[str]
     output_names: list[str]
     signature: str = "serving_default"
+    # The inputs and outputs that are the source's transposed, and by what.
+    moved: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 # Whether a target runs this operator.

@@ -1,0 +1,109 @@
+"""Writing a module as a TFLite model."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tensorkiln import ops
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.tflite.writing import (  # noqa: F401  (each enters its forms)
+    control,
+    elementwise,
+    functions,
+    fusion,
+    indexing,
+    movement,
+    reductions,
+    windows,
+)
+from tensorkiln.formats.tflite.writing.flatbuffer import serialize, store
+from tensorkiln.formats.tflite.writing.graph import Accepts, Model, Subgraph
+from tensorkiln.formats.tflite.writing.lowering import MISSING, Lowering, held
+from tensorkiln.ir import Module, Region, Symbol, TensorType, dims
+from tensorkiln.ir.traverse import copy_module
+from tensorkiln.passes.decompose import decompose
+from tensorkiln.passes.layout import assign_layout
+from tensorkiln.passes.layout.ends import move_channels_last
+
+__all__ = ["lower", "serialize", "store", "write"]
+
+_DEFAULT_SIZES = (1, 2, 8, 32, 64, 224, 256, 512, 1024, 16000)
+
+
+def write(
+    module: Module,
+    path: Path,
+    *,
+    channels_last: bool = False,
+    allow_custom_ops: bool = False,
+    accepts: Accepts | None = None,
+) -> None:
+    try:
+        model = lower(
+            module, channels_last=channels_last, allow_custom_ops=allow_custom_ops, accepts=accepts
+        )
+    except UnsupportedError as error:
+        raise UnsupportedError(f"cannot write {path}: {error}") from None
+    store(model, path)
+
+
+def lower(
+    module: Module,
+    *,
+    channels_last: bool = False,
+    allow_custom_ops: bool = False,
+    accepts: Accepts | None = None,
+) -> Model:
+    """Each op takes its first form that `accepts` passes, or else the one with least rejected."""
+    module = copy_module(module)
+    body = module.body
+    for name, value in zip(
+        module.input_names + module.output_names, body.params + body.results, strict=True
+    ):
+        if not isinstance(value.type, TensorType):
+            raise UnsupportedError(f"{name} is not a tensor, and TFLite has no lists of them")
+    moved = move_channels_last(module) if channels_last else {}
+    # These hold convolutions, whose layout is chosen with the others'.
+    decompose(body, lambda op: op.kind not in (ops.stft, ops.integer_conv))
+    assign_layout(body, channels_last=True)
+    b = Lowering(_default_sizes(body), accepts, allow_custom_ops=allow_custom_ops)
+    with b.subgraph() as main:
+        for name, value in zip(module.input_names, body.params, strict=True):
+            b.origin = name
+            given = b.fresh(TensorType(value.dtype, value.shape), value.dtype)
+            main.inputs.append(b.tensor_of(given))
+            b.bind(given, None)
+            b.tensors[value] = b.tensor_of(b.stored_as(given, held(value.dtype)))
+        b.origin = None
+        b.lower_ops(body)
+        b.origin = "outputs"
+        results = [b.stored_as(value, value.dtype) for value in body.results]
+        main.outputs = list(map(b.tensor_of, control.distinct(b, results, main)))
+    fusion.prune(main)
+    _refuse_missing(main)
+    fusion.fuse(main, accepts)
+    return Model(main, module.input_names, module.output_names, moved=moved)
+
+
+def _refuse_missing(main: Subgraph) -> None:
+    faults = (f"{op.source}: {op.options['reason']}" for op in main.walk() if op.name == MISSING)
+    if lines := list(dict.fromkeys(faults)):
+        raise UnsupportedError("\n  ".join(["these ops have no TFLite form:", *lines]))
+
+
+def _default_sizes(body: Region) -> dict[Symbol, int]:
+    """Small sizes that the model takes, so that a runtime can allocate it before any resize."""
+    symbols = dims.symbols(*(size for value in body.params for size in value.shape))
+    batches = dims.symbols(*(value.shape[0] for value in body.params if value.rank > 1))
+    tensors = (x for op in body.ops for x in op.results if isinstance(x.type, TensorType))
+    lengths = {size for x in tensors for size in x.shape if not isinstance(size, int)}
+    for size in _DEFAULT_SIZES:
+        for batch in dict.fromkeys((1, size)):
+            chosen = {symbol: batch if symbol in batches else size for symbol in symbols}
+            gaps = (dims.substitute(check.left - check.right, chosen) for check in body.checks)
+            found = (dims.substitute(length, chosen) for length in lengths)
+            if all(gap == 0 for gap in gaps if isinstance(gap, int)) and all(
+                length > 0 for length in found if isinstance(length, int)
+            ):
+                return chosen
+    return dict.fromkeys(symbols, 1)

@@ -1,0 +1,165 @@
+"""Forms of reductions, softmax and matrix products."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln import ops
+from tensorkiln.formats.tflite.writing.lowering import MAX_RANK, Built, Lowering, form, held
+from tensorkiln.ir import Op, TensorType, Value, dims
+from tensorkiln.ir.types import BOOL, F32, I32, I64, INTEGERS
+from tensorkiln.ops.reduction import identity
+
+COMBINE = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}
+_NAMES = {"sum": "SUM", "prod": "REDUCE_PROD", "max": "REDUCE_MAX", "min": "REDUCE_MIN"}
+_LOGICAL = {"max": "REDUCE_ANY", "min": "REDUCE_ALL"}
+
+
+def _reduced(b: Lowering, name: str, op: Op) -> Value:
+    (x,) = op.operands
+    if all(x.shape[axis] == 1 for axis in op.axes):
+        return b.reshape(x, op.result.shape)
+    if x.rank <= MAX_RANK:
+        return b.op(name, op.result, x, b.ints(op.axes), keep_dims=bool(op.keepdims))
+    runs = itertools.groupby(range(x.rank), lambda axis: axis in op.axes)
+    groups = [(gone, dims.product(x.shape[axis] for axis in run)) for gone, run in runs]
+    shape = [size for _, size in groups]
+    for axis in (axis for axis, (gone, _) in enumerate(groups) if gone):
+        x = b.around(b.reshape(x, shape), axis, axis)
+        like = TensorType(x.dtype, (x.shape[0], 1, x.shape[2]))
+        x, shape[axis] = b.op(name, like, x, b.ints([1]), keep_dims=True), 1
+    return b.reshape(x, op.result.shape)
+
+
+@form(ops.reduce)
+def reduce(op: Op, b: Lowering) -> Built:
+    (x,) = op.operands
+    if 0 in x.shape:
+        return b.full(op.result.shape, identity(op.combine, x.dtype), x.dtype)
+    result = _reduced(b, (_LOGICAL if x.dtype == BOOL else _NAMES)[op.combine], op)
+    return b.narrowed(result) if x.dtype in INTEGERS and op.combine in ("sum", "prod") else result
+
+
+@form(ops.mean)
+def mean(op: Op, b: Lowering) -> Built:
+    (x,) = op.operands
+    return _reduced(b, "MEAN", op) if held(x.dtype) == F32 and 0 not in x.shape else None
+
+
+@form(ops.arg_reduce)
+def arg_reduce(op: Op, b: Lowering) -> Built:
+    (x,), (axis,) = op.operands, op.axes
+    if op.last or held(x.dtype) not in (F32, I32):
+        return None
+    like = TensorType(I64, x.shape[:axis] + x.shape[axis + 1 :])
+    found = b.op(f"ARG_{op.combine.upper()}", like, x, b.ints([axis]), output_type="INT64")
+    return b.reshape(found, op.result.shape)
+
+
+@form(ops.cumulative)
+def cumulative(op: Op, b: Lowering) -> Built:
+    (x,) = op.operands
+    if op.combine == "sum":
+        result = b.op("CUMSUM", x, x, b.constant(op.axis, I32))
+        return b.narrowed(result) if x.dtype in INTEGERS else result
+    rows = b.move_axis(x, op.axis, 0)
+
+    def step(position: Value, total: Value) -> Sequence[Value]:
+        return [b.apply(COMBINE[op.combine], total, b.gather(rows, position, 0))] * 2
+
+    start = b.full(rows.shape[1:], identity(op.combine, x.dtype), x.dtype)
+    return b.move_axis(b.scan(rows.shape[0], [start], step)[1], 0, op.axis)
+
+
+def _softmax_of_rows(b: Lowering, op: Op, x: Value, first: int) -> Value:
+    rows = x
+    if first != x.rank - 1 or x.rank > MAX_RANK:
+        rows = b.reshape(x, [dims.product(x.shape[:first]), dims.product(x.shape[first:])])
+    if op.kind is ops.softmax:
+        return b.reshape(b.op("SOFTMAX", rows, rows, beta=1.0), x.shape)
+    return b.reshape(b.op("LOG_SOFTMAX", rows, rows), x.shape)
+
+
+@form(ops.softmax, ops.log_softmax)
+def softmax(op: Op, b: Lowering) -> Built:
+    (x,) = op.operands
+    first = min(op.axes, default=x.rank)
+    trailing = all(axis in op.axes or x.shape[axis] == 1 for axis in range(first, x.rank))
+    return _softmax_of_rows(b, op, x, first) if trailing and op.axes else None
+
+
+@form(ops.softmax, ops.log_softmax)
+def softmax_in_place(op: Op, b: Lowering) -> Built:
+    """Along another axis, reductions cost less than two transposes."""
+    return b.decomposed(op)
+
+
+@form(ops.softmax)
+def softmax_transposed(op: Op, b: Lowering) -> Built:
+    (x,) = op.operands
+    perm = [*(axis for axis in range(x.rank) if axis not in op.axes), *op.axes]
+    result = _softmax_of_rows(b, op, b.transpose(x, perm), x.rank - len(op.axes))
+    return b.transpose(result, np.argsort(perm).tolist())
+
+
+def _has_weights(op: Op) -> bool:
+    right = op.operands[1]
+    return right.rank == 2 and right.constant is not None and held(right.dtype) == F32
+
+
+def _fully_connected(b: Lowering, x: Value, weights: Value) -> Value:
+    bias = b.constant(np.zeros(weights.shape[1], F32))  # type: ignore[arg-type]
+    like = TensorType(x.dtype, (*x.shape[:-1], weights.shape[1]))
+    rows = b.transpose(weights, [1, 0])
+    return b.op("FULLY_CONNECTED", like, x, rows, bias, keep_num_dims=x.rank > 2)
+
+
+@form(ops.matmul)
+def empty_product(op: Op, b: Lowering) -> Built:
+    return b.full(op.result.shape, 0, op.result.dtype) if op.operands[0].shape[-1] == 0 else None
+
+
+@form(ops.matmul)
+def fully_connected(op: Op, b: Lowering) -> Built:
+    fits = _has_weights(op) and op.result.rank <= MAX_RANK
+    return _fully_connected(b, *op.operands) if fits else None
+
+
+@form(ops.matmul)
+def fully_connected_on_rows(op: Op, b: Lowering) -> Built:
+    x, weights = op.operands
+    if not _has_weights(op) or x.rank == 2:
+        return None
+    rows = b.reshape(x, [dims.product(x.shape[:-1]), x.shape[-1]])
+    return b.reshape(_fully_connected(b, rows, weights), op.result.shape)
+
+
+@form(ops.matmul)
+def batch_matmul(op: Op, b: Lowering) -> Built:
+    (x, y), batch = op.operands, op.result.shape[:-2]
+    if held(x.dtype) != F32:
+        return None
+    if x.rank > MAX_RANK:
+        x, y = (
+            b.reshape(b.broadcast(z, batch + z.shape[-2:]), [dims.product(batch), *z.shape[-2:]])
+            if z.rank > 2
+            else z
+            for z in (x, y)
+        )
+        return b.reshape(b.matmul(x, y), op.result.shape)
+    swap = b.made_by(y, ops.transpose)
+    if swap and swap.perm == (*range(y.rank - 2), y.rank - 1, y.rank - 2):
+        return b.op("BATCH_MATMUL", op.result, x, *swap.operands, adj_y=True)
+    return b.op("BATCH_MATMUL", op.result, x, y)
+
+
+@form(ops.matmul)
+def integer_product(op: Op, b: Lowering) -> Built:
+    x, y = op.operands
+    if x.dtype not in INTEGERS:
+        return None
+    terms = b.mul(b.unsqueeze(x, [x.rank]), b.unsqueeze(y, [y.rank - 2]))
+    return b.reduce("sum", terms, [x.rank - 1])
