@@ -32,6 +32,7 @@ from tensorkiln.ir.traverse import copy_module
 if TYPE_CHECKING:
     import onnx
 
+    from tensorkiln.formats.export import Request, Written
     from tensorkiln.ops.custom import CustomRule
 
 Source: TypeAlias = "str | os.PathLike[str] | onnx.ModelProto"
@@ -89,7 +90,7 @@ def load(
     """
     if signature is not None and not isinstance(signature, str):
         raise KilnError(f"signature must be the name of a signature, not {signature!r}")
-    options = {
+    options: dict[str, Any] = {
         "shapes": _checked_shapes(shapes),
         "inputs": _checked_names("inputs", inputs),
         "outputs": _checked_names("outputs", outputs),
@@ -150,26 +151,36 @@ def save(
     opset: int | None = None,
     channels_last: bool = False,
     allow_custom_ops: bool = False,
+    custom_ops: Sequence[str] = (),
     target: str | os.PathLike[str] | None = None,
 ) -> None:
     """Optimizes the graph and writes it as .onnx or .tflite. Inputs and outputs stay as they are.
 
     `opset` is for ONNX. For TFLite, `channels_last` moves the channels of image inputs and outputs
-    to the end, `allow_custom_ops` writes unknown ops as custom ops, and `target` names a profile
-    that must accept every op.
+    to the end, `allow_custom_ops` writes unknown ops as custom ops, `custom_ops` names ops to write
+    so, and `target` is the name or file of a profile whose forms of ops to choose.
     """
+    from tensorkiln.formats.export import Request
+
+    export(graph, path, Request(opset, channels_last, allow_custom_ops, custom_ops, target))
+
+
+def export(graph: Graph, path: str | os.PathLike[str], request: Request) -> Written:
+    from tensorkiln.formats.export import write
+
     module = _module_of(graph, "save")
     if not isinstance(path, (str, os.PathLike)):
         raise KilnError(f"save takes a path, not {type(path).__name__}")
     file = Path(os.path.expanduser(path))
-    suffix = file.suffix.lower()
-    if suffix not in SUFFIXES:
+    if file.suffix.lower() not in SUFFIXES:
         raise UnsupportedError(f"cannot write {file}: the name must end in {' or '.join(SUFFIXES)}")
-    from tensorkiln.formats import export
-
-    request = export.Request(opset, channels_last, allow_custom_ops, target)
     request.check(file)
-    export.write(for_export(module, f"write {file}"), file, request)
+    return write(for_export(module, f"write {file}"), file, request)
+
+
+def selected(model: str | Path, signature: str | None) -> Graph | Source:
+    """What to compile. A path is left unread if it can be, so that the cache may answer."""
+    return model if signature is None else load(model, signature=signature)
 
 
 def for_export(module: Module, action: str) -> Module:

@@ -4,19 +4,20 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from cli_support import command_in
 from onnx import helper
 from onnx_support import assert_same, make_model, normal, op_model, parse_model, run_ort
 from PIL import Image
 
 from tensorkiln import pipeline, progress
-from tensorkiln.cli import display, main
+from tensorkiln.cli import display
 from tensorkiln.cli.options import parse_shapes
+from tensorkiln.ir.traverse import copy_module
 from tensorkiln.tools.compare import compare
 from tensorkiln.tools.files import read_npz, write_outputs
 
@@ -25,34 +26,12 @@ SHAPES, TRIANGLE = ROOT / "examples/shapes.onnx", ROOT / "examples/triangle.png"
 X = normal(2, 3)
 
 
-class Outcome(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        assert self.code == 0, self.err
-        return json.loads(self.out)
-
-
 @pytest.fixture
 def kiln(tmp_path, monkeypatch, capsys):
     """Runs the command in this process, in a folder that holds sub.onnx and its inputs."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(display, "_QUIET_SECONDS", 10**6)
-    monkeypatch.setattr("signal.signal", lambda *_: None)
+    run = command_in(tmp_path, monkeypatch, capsys)
     onnx.save(parse_model("g (float[n, 3] a, float[3] b) => (y) { y = Sub(a, b) }"), "sub.onnx")
     np.savez("in.npz", a=X, b=X[0])
-
-    def run(line, *more):
-        monkeypatch.setattr(sys, "argv", ["kiln", *line.split(), *map(str, more)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        code = stop.value.code
-        return Outcome(1, out, err + code) if isinstance(code, str) else Outcome(code, out, err)
-
     return run
 
 
@@ -159,7 +138,12 @@ def test_images_are_read_as_a_viewer_shows_them(kiln):
         ("run sub.onnx -i in.npz -o sub.onnx", "must end in .npz or .npy"),
         ("run sub.onnx --plugin absent.py", "plugin absent.py: no such file"),
         ("run sub.onnx --plugin bad.py", "bad.py, line 2: NameError"),
-        ("convert sub.onnx -o out.tflite", "must end in .onnx"),
+        ("convert sub.onnx -o out.pb", "must end in .onnx or .tflite"),
+        ("convert sub.onnx -o out.tflite --opset 17", "--opset) is for .onnx"),
+        ("convert sub.onnx -o out.onnx --channels-last", "--channels-last) is for .tflite"),
+        ("convert sub.onnx -o out.tflite --split", "--split needs a --target"),
+        ("inspect sub.onnx --target tpu", "not one of gpu, litert, micro, xnnpack"),
+        ("inspect sub.onnx --signature first", "only TFLite models have them"),
         ("convert sub.onnx -o out.onnx --opset 999", "999"),
     ],
 )
@@ -213,7 +197,8 @@ def test_convert_checks_what_it_writes(kiln):
 
 def test_convert_keeps_the_old_file_if_the_new_one_is_wrong(kiln, monkeypatch):
     wrong = parse_model("g (float[n, 3] a, float[3] b) => (y) { y = Add(a, b) }")
-    monkeypatch.setattr(pipeline, "save", lambda graph, path, opset: onnx.save(wrong, path))
+    module = pipeline.load(wrong)._module
+    monkeypatch.setattr(pipeline, "for_export", lambda *_: copy_module(module))
     Path("out.onnx").write_text("precious")
     outcome = kiln("convert sub.onnx -o out.onnx")
     assert outcome.code == 1 and "the output 'y' differs" in outcome.err

@@ -16,10 +16,10 @@ from tensorkiln.backends.cpu.system import physical_cores
 from tensorkiln.cache.store import Store
 from tensorkiln.cli import display, options as o
 from tensorkiln.errors import KilnError
+from tensorkiln.formats.sources import SUFFIXES, local_path
 from tensorkiln.ir import Array
 from tensorkiln.ir.types import F64, format_shape
 from tensorkiln.tools import files
-from tensorkiln.tools.compare import TOLERANCE
 from tensorkiln.tools.plugins import load_plugin
 
 app = typer.Typer(
@@ -65,6 +65,7 @@ def run(
         typer.Option("--output", "-o", metavar="FILE", help="An .npz or .npy to write."),
     ] = None,
     shape: o.ShapeTexts = None,
+    signature: o.Signature = None,
     threads: o.Threads = None,
     backend: o.Backend = o.BackendName.cpu,
     precision: o.Precision = o.PrecisionName.float32,
@@ -82,7 +83,11 @@ def run(
     _load_plugins(plugin)
     with display.showing_progress():
         program = pipeline.compile(
-            model, backend=backend.value, threads=threads, precision=precision.value, shapes=shapes
+            pipeline.selected(model, signature),
+            backend=backend.value,
+            threads=threads,
+            precision=precision.value,
+            shapes=shapes,
         )
         if program.inputs and not inputs:
             wanted = ", ".join(map(str, program.inputs))
@@ -130,6 +135,7 @@ def bench(
     model: o.Model,
     inputs: o.Inputs = None,
     shape: o.ShapeTexts = None,
+    signature: o.Signature = None,
     threads: o.Threads = None,
     precision: o.Precision = o.PrecisionName.float32,
     seconds: Annotated[
@@ -138,7 +144,7 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Time each kernel too.")] = False,
     against: Annotated[
         list[str] | None,
-        typer.Option(metavar="PEER", help="onnxruntime, openvino, or all that are installed."),
+        typer.Option(metavar="PEER", help="onnxruntime, openvino, litert, or all that fit."),
     ] = None,
     plugin: o.Plugins = None,
     white: o.White = 1.0,
@@ -149,20 +155,20 @@ def bench(
 ) -> None:
     """Time a model. Inputs that are not given are made up."""
     from tensorkiln.cli.bench_report import print_report
-    from tensorkiln.formats.sources import local_path
     from tensorkiln.tools import bench as tool
-    from tensorkiln.tools.engines import PEERS, Setup
+    from tensorkiln.tools.engines import PEERS, TFLITE_PEERS, Setup
 
     shapes, recipe = o.parse_shapes(shape), o.parse_recipe(white, mean, std, bgr)
     names = [name.strip().lower() for text in against or () for name in text.split(",")]
-    if unknown := set(names) - {*PEERS, "all"}:
-        message = f"{min(unknown)!r} is not one of {', '.join(PEERS)}, all"
+    if unknown := set(names) - {*PEERS, *TFLITE_PEERS, "all"}:
+        message = f"{min(unknown)!r} is not one of {', '.join(PEERS + TFLITE_PEERS)}, all"
         raise typer.BadParameter(message, param_hint="--against")
-    peers = tool.installed_peers(names)
+    path = local_path(model)
+    peers = tool.installed_peers(names, path)
     _load_plugins(plugin)
     plugins = tuple(path.expanduser() for path in plugin or ())
     threads = threads or physical_cores()
-    setup = Setup(local_path(model), threads, shapes, precision.value, plugins)
+    setup = Setup(path, threads, shapes, precision.value, plugins, signature=signature)
     with display.showing_progress():
         report = tool.bench(setup, inputs or (), recipe, seconds, peers, by_kernel=profile)
     report = {"model": model, **report}
@@ -173,16 +179,29 @@ def bench(
 def convert(
     model: o.Model,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The .onnx to write.")
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The .onnx or .tflite to write.")
     ],
     opset: Annotated[int | None, typer.Option(help="The ONNX opset to write.")] = None,
+    channels_last: o.ChannelsLast = False,
+    target: o.Target = None,
+    split: Annotated[
+        bool, typer.Option("--split", help="With --target: also write each piece as a file.")
+    ] = False,
+    allow_custom_ops: Annotated[
+        bool, typer.Option("--allow-custom-ops", help="Write unknown ops as TFLite custom ops.")
+    ] = False,
+    custom_op: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OP", help="Write this op as a TFLite custom op. May be repeated."),
+    ] = None,
     shape: o.ShapeTexts = None,
+    signature: o.Signature = None,
     inputs: o.Inputs = None,
     check: Annotated[bool, typer.Option(help="Compare the result with the source.")] = True,
     tolerance: Annotated[
-        float,
+        float | None,
         typer.Option(min=0, callback=o.finite, help="As a share of an output's largest magnitude."),
-    ] = TOLERANCE,
+    ] = None,
     plugin: o.Plugins = None,
     white: o.White = 1.0,
     mean: o.Mean = "0",
@@ -191,26 +210,73 @@ def convert(
     json: o.Json = False,
 ) -> None:
     """Optimize a model and write it. The file is kept only if it agrees with its source."""
+    from tensorkiln.cli.model_report import print_target
+    from tensorkiln.formats.export import Request
     from tensorkiln.tools import convert as tool
 
     shapes, recipe = o.parse_shapes(shape), o.parse_recipe(white, mean, std, bgr)
-    files.check_target(output := output.expanduser(), [".onnx"])
+    files.check_target(output := output.expanduser(), SUFFIXES)
+    request = Request(opset, channels_last, allow_custom_ops, custom_op or (), target, split)
+    request.check(output)
     _load_plugins(plugin)
     with display.showing_progress():
-        graph = pipeline.load(model, shapes=shapes)
+        path = local_path(model)
+        graph = pipeline.load(path, shapes=shapes, signature=signature)
         arrays, notes = files.read_inputs(inputs or (), graph.inputs, recipe)
-        limit = tolerance if check else None
-        error, caveat = tool.convert(graph, output, opset=opset, inputs=arrays, tolerance=limit)
+        written, (error, limit, caveat) = tool.convert(
+            tool.Source(graph, path, signature),
+            output,
+            request,
+            inputs=arrays,
+            check=check,
+            tolerance=tolerance,
+        )
     for note in notes:
         display.note(note)
     if caveat:
         display.note(f"warning: the values of {output} were not checked, as {caveat}")
     size, checked = output.stat().st_size, error is not None
     if json:
-        display.print_json({"file": str(output), "bytes": size, "checked": checked, "error": error})
+        report = {"file": str(output), "bytes": size, "checked": checked, "error": error}
+        extras = {"moved": written.moved, "target": written.report, "split": written.plan}
+        display.print_json(report | {"limit": limit} | {k: v for k, v in extras.items() if v})
         return
     verdict = f"agrees with the source (error {error:.2g})" if checked else "was not checked"
     print(f"Wrote {output} ({display.byte_size(size)}), which {verdict}.")
+    if written.moved:
+        print(f"Channels are last in {', '.join(written.moved)}.")
+    if written.report:
+        print_target(written.report)
+    if written.plan:
+        from tensorkiln.formats.tflite.targets.pieces import plan_path
+
+        print(f"Wrote each piece beside it, and their order to {plan_path(output)}.")
+
+
+@app.command()
+def inspect(
+    model: o.Model,
+    target: o.Target = None,
+    channels_last: o.ChannelsLast = False,
+    shape: o.ShapeTexts = None,
+    signature: o.Signature = None,
+    plugin: o.Plugins = None,
+    json: o.Json = False,
+) -> None:
+    """Show a model's inputs, outputs and ops, and which of them a target rejects."""
+    from tensorkiln.cli.model_report import print_model
+    from tensorkiln.formats.export import Request
+    from tensorkiln.tools import inspection
+
+    shapes = o.parse_shapes(shape)
+    if channels_last and target is None:
+        raise typer.BadParameter("it needs --target", param_hint="--channels-last")
+    _load_plugins(plugin)
+    with display.showing_progress():
+        request = Request(channels_last=channels_last, target=target)
+        report = inspection.inspect(local_path(model), shapes, signature, request)
+    report = {"model": model, **report}
+    display.print_json(report) if json else print_model(report)
 
 
 class CacheAction(enum.StrEnum):

@@ -25,14 +25,14 @@ class PrecisionName(enum.StrEnum):
     bf16 = "bf16"
 
 
-def finite(number: float) -> float:
-    if not math.isfinite(number):
+def finite(number: float | None) -> float | None:
+    if number is not None and not math.isfinite(number):
         raise typer.BadParameter(f"{number} is not a finite number")
     return number
 
 
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://owner/repo/file.")
+    str, typer.Argument(metavar="MODEL", help="An ONNX or TFLite file, or hf://owner/repo/file.")
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -48,6 +48,17 @@ ShapeTexts = Annotated[
     typer.Option(
         "--shape", metavar="NAME=1x3x224x224", help="Fix an input's shape. May be repeated."
     ),
+]
+Signature = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which of a TFLite model's signatures to use.")
+]
+Target = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|FILE", help="litert, xnnpack, gpu, micro, or a profile's file."),
+]
+ChannelsLast = Annotated[
+    bool,
+    typer.Option("--channels-last", help="For TFLite: make image inputs and outputs NHWC too."),
 ]
 Plugins = Annotated[
     list[Path] | None,
@@ -95,10 +106,13 @@ def parse_shapes(texts: Sequence[str] | None) -> Shapes:
 def parse_recipe(white: float, mean: str, std: str, bgr: bool) -> ImageRecipe:
     def numbers(text: str, option: str) -> tuple[float, ...]:
         try:
-            return tuple(finite(float(part)) for part in text.strip("[]() ").split(","))
+            parts = tuple(map(float, text.strip("[]() ").split(",")))
         except ValueError:
             message = f"{text!r} is not like 0.5 or 0.485,0.456,0.406"
             raise typer.BadParameter(message, param_hint=option) from None
+        for part in parts:
+            finite(part)
+        return parts
 
     recipe = ImageRecipe(white, numbers(mean, "--mean"), numbers(std, "--std"), bgr)
     if 0 in recipe.std:

@@ -2,62 +2,131 @@
 
 from __future__ import annotations
 
+import json
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln import progress
-from tensorkiln.errors import UnsupportedError
+from tensorkiln.errors import KilnError, UnsupportedError
 from tensorkiln.ir import Module
+
+if TYPE_CHECKING:
+    from tensorkiln.formats.tflite.targets.profile import Profile
+
+_FOR_TFLITE = {
+    "channels_last": "--channels-last",
+    "allow_custom_ops": "--allow-custom-ops",
+    "custom_ops": "--custom-op",
+    "target": "--target",
+    "split": "--split",
+}
 
 
 @dataclass(frozen=True)
 class Request:
-    """The options of `save`. `opset` is ONNX's, and the others are TFLite's."""
+    """The options of `save` and `kiln convert`. `opset` is ONNX's, and the others are TFLite's."""
 
     opset: int | None = None
     channels_last: bool = False
     allow_custom_ops: bool = False
+    custom_ops: Sequence[str] = ()
     target: str | os.PathLike[str] | None = None
+    split: bool = False
 
     def check(self, path: Path) -> None:
-        """An option of the other format is refused, since ignoring it would mislead."""
-        foreign = {"opset": self.opset is not None}
+        """Comes before any long work. Ignoring an option of the other format would mislead."""
+        if not isinstance(self.custom_ops, (list, tuple)) or not all(
+            isinstance(name, str) for name in self.custom_ops
+        ):
+            raise KilnError(f"custom_ops must be a list of op names, not {self.custom_ops!r}")
         if not names_tflite(path):
-            foreign = {
-                "channels_last": self.channels_last,
-                "allow_custom_ops": self.allow_custom_ops,
-                "target": self.target is not None,
-            }
-        for name in filter(foreign.get, foreign):
-            raise UnsupportedError(
-                f"cannot write {path}: {name} (--{name.replace('_', '-')}) is only for "
-                f"{'.onnx' if names_tflite(path) else '.tflite'} files"
-            )
+            for name, flag in _FOR_TFLITE.items():
+                if getattr(self, name):
+                    raise UnsupportedError(f"cannot write {path}: {name} ({flag}) is for .tflite")
+        elif self.opset is not None:
+            raise UnsupportedError(f"cannot write {path}: opset (--opset) is for .onnx")
+        elif self.profile() is None and self.split:
+            raise KilnError("--split needs a --target to split the model for")
+
+    def profile(self) -> Profile | None:
+        if self.target is None:
+            return None
+        from tensorkiln.formats.tflite.targets.profile_file import load_profile
+
+        return load_profile(self.target)
+
+
+@dataclass
+class Written:
+    """`moved` has the inputs and outputs whose axes the file holds in another order."""
+
+    moved: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    # Custom ops that LiteRT has no kernel for, so that it cannot run the file.
+    foreign_ops: Sequence[str] = ()
+    report: dict[str, Any] | None = None
+    plan: dict[str, Any] | None = None
 
 
 def names_tflite(path: Path) -> bool:
     return path.suffix.lower() == ".tflite"
 
 
-def write(module: Module, path: Path, request: Request) -> None:
+def write(module: Module, path: Path, request: Request) -> Written:
     """Changes `module`."""
     progress.report("Writing")
-    (_write_tflite if names_tflite(path) else _write_onnx)(module, path, request)
+    if not names_tflite(path):
+        return _write_onnx(module, path, request)
+    try:
+        return _write_tflite(module, path, request)
+    except UnsupportedError as error:
+        if str(path) in str(error):
+            raise
+        raise UnsupportedError(f"cannot write {path}: {error}") from None
 
 
-def _write_onnx(module: Module, path: Path, request: Request) -> None:
+def _write_onnx(module: Module, path: Path, request: Request) -> Written:
     from tensorkiln.formats.onnx.write import write
     from tensorkiln.passes.layout import assign_layout
 
     if any(op.attrs.get("channels_last") for op in module.body.walk()):
         assign_layout(module.body, channels_last=False)
     write(module, path, opset=request.opset)
+    return Written()
 
 
-def _write_tflite(module: Module, path: Path, request: Request) -> None:
-    from tensorkiln.formats.tflite.write import write
+def _write_tflite(module: Module, path: Path, request: Request) -> Written:
+    from tensorkiln.formats.tflite.targets import pieces, wrapping
+    from tensorkiln.formats.tflite.targets.profile import op_name
+    from tensorkiln.formats.tflite.targets.profile_file import load_profile
+    from tensorkiln.formats.tflite.targets.report import Judgement
+    from tensorkiln.formats.tflite.write import lower, store
 
-    write(
-        module, path, channels_last=request.channels_last, allow_custom_ops=request.allow_custom_ops
+    profile = request.profile()
+    model = lower(
+        module,
+        channels_last=request.channels_last,
+        allow_custom_ops=request.allow_custom_ops or bool(request.custom_ops),
+        accepts=profile.accepts if profile else None,
     )
+    if request.custom_ops:
+        wrapping.wrap_custom_ops(model.main, request.custom_ops)
+        if not request.allow_custom_ops:
+            wrapping.refuse_other_custom_ops(model.main, request.custom_ops)
+    written = Written(model.moved)
+    if custom := {op_name(op) for op in model.main.walk() if op.name == "CUSTOM"}:
+        written.foreign_ops = sorted(custom - load_profile("litert").custom.keys())
+    if profile:
+        judgement = Judgement(model.main, profile)
+        if not profile.fallback and not request.split:
+            judgement.require_all()
+        written.report = judgement.report()
+        if request.split:
+            files, written.plan = pieces.split(model, judgement, path)
+            for file, piece in files.items():
+                store(piece, file)
+            pieces.plan_path(path).write_text(json.dumps(written.plan, indent=2) + "\n", "utf-8")
+    store(model, path)
+    return written

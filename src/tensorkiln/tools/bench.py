@@ -6,6 +6,7 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tensorkiln import pipeline, progress
@@ -13,22 +14,31 @@ from tensorkiln.backends.arguments import as_tensor
 from tensorkiln.backends.cpu.peak import measure_peak
 from tensorkiln.backends.cpu.system import physical_cores, processor_name
 from tensorkiln.errors import InputError, KilnError, RunError
+from tensorkiln.formats.sources import is_tflite
 from tensorkiln.tools import timing
 from tensorkiln.tools.compare import compare
 from tensorkiln.tools.contest import Entrant, race
-from tensorkiln.tools.engines import PEERS, Setup
+from tensorkiln.tools.engines import PEERS, TFLITE_PEERS, Setup
 from tensorkiln.tools.files import read_inputs
 from tensorkiln.tools.images import ImageRecipe
 from tensorkiln.tools.samples import run_on_samples
 
+_PACKAGES = {"litert": "ai_edge_litert"}
 
-def installed_peers(names: Sequence[str]) -> list[str]:
-    """The name "all" stands for every peer that is installed."""
-    installed = [peer for peer in PEERS if importlib.util.find_spec(peer)] if names else []
+
+def installed_peers(names: Sequence[str], model: Path) -> list[str]:
+    """The name "all" stands for every peer of the model's format that is installed."""
+    if not names:
+        return []
+    peers = TFLITE_PEERS if is_tflite(model) else PEERS
+    if foreign := [name for name in names if name not in (*peers, "all")]:
+        raise KilnError(f"--against {foreign[0]} is not for {model}: use {' or '.join(peers)}")
+    installed = [peer for peer in peers if importlib.util.find_spec(_PACKAGES.get(peer, peer))]
     missing = [name for name in names if name not in (*installed, "all")]
-    if missing or (names and not installed):
-        name = (missing or PEERS)[0]
-        raise KilnError(f"--against needs {name}, which is not installed: pip install {name}")
+    if missing or not installed:
+        name = (missing or peers)[0]
+        package = _PACKAGES.get(name, name)
+        raise KilnError(f"--against needs {name}, which is not installed: pip install {package}")
     return [peer for peer in installed if peer in names or "all" in names]
 
 
@@ -42,8 +52,9 @@ def bench(
     by_kernel: bool,
 ) -> dict[str, Any]:
     start = time.perf_counter()
+    model = pipeline.selected(setup.model, setup.signature)
     program = pipeline.compile(
-        setup.model, threads=setup.threads, precision=setup.precision, shapes=setup.shapes
+        model, threads=setup.threads, precision=setup.precision, shapes=setup.shapes
     )
     compile_seconds = time.perf_counter() - start
     given, _ = read_inputs(requests, program.inputs, recipe)
@@ -76,14 +87,21 @@ def bench(
         "gflops": rate / 1e9,
         "peak_gflops": peak / 1e9,
         "share_of_peak": rate / peak,
-        "peers": {name: _peer_report(peer, ours) for name, peer in entrants.items()},
+        "peers": {
+            name: _peer_report(peer, ours, is_tflite(setup.model))
+            for name, peer in entrants.items()
+        },
     }
     return report | ({"kernels": timing.profile(program, inputs, seconds)} if by_kernel else {})
 
 
-def _peer_report(peer: Entrant, ours: Entrant) -> dict[str, Any]:
+def _peer_report(peer: Entrant, ours: Entrant, tflite: bool) -> dict[str, Any]:
     if peer.failure:
         return {"failure": peer.failure}
-    error, problem = compare(ours.outputs, peer.outputs)
+    # A TFLite signature has its own order.
+    theirs = {
+        name: peer.outputs[name] for name in (*ours.outputs, *peer.outputs) if name in peer.outputs
+    }
+    error, problem = compare(ours.outputs, theirs, quantized=tflite)
     ratio = statistics.median(peer.seconds) / statistics.median(ours.seconds)
     return {**timing.latency(peer.seconds), "ratio": ratio, "error": error, "disagreement": problem}

@@ -38,8 +38,13 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 
 def compare(
-    actual: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float = TOLERANCE
+    actual: Mapping[str, Any],
+    expected: Mapping[str, Any],
+    tolerance: float = TOLERANCE,
+    *,
+    quantized: bool = False,
 ) -> Comparison:
+    """If `quantized`, integers of 8 and 16 bits stand for real numbers, and are judged as such."""
     actual, expected = flattened(actual), flattened(expected)
     if list(actual) != list(expected):
         return Comparison(math.inf, f"the outputs are {quoted(actual)}, not {quoted(expected)}")
@@ -48,7 +53,8 @@ def compare(
         given, due = (f"{a.dtype.name}{format_shape(a.shape)}" for a in (actual[name], wanted))
         if given != due:
             return Comparison(math.inf, f"the output {name!r} is {given}, not {due}")
-        error = relative_error(actual[name], wanted)
+        is_scaled = quantized and wanted.dtype.kind in "iu" and wanted.itemsize <= 2
+        error = relative_error(actual[name], wanted.astype(F64) if is_scaled else wanted)
         largest = max(largest, error)
         if not problem and error > max(tolerance, _LEAST_TOLERANCE.get(wanted.dtype.name, 0)):
             amount = f" by {error:.2g} of its largest magnitude" if error < math.inf else ""

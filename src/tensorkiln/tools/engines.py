@@ -11,6 +11,7 @@ from typing import Any
 
 from tensorkiln import pipeline
 from tensorkiln.ir import Array
+from tensorkiln.tools.litert import caller
 from tensorkiln.tools.plugins import load_plugin
 
 Run = Callable[[Mapping[str, Array]], dict[str, Array]]
@@ -26,6 +27,7 @@ class Setup:
     precision: str | None = None
     plugins: tuple[Path, ...] = ()
     feeds_back: bool = False
+    signature: str | None = None
 
     @property
     def fixed_shapes(self) -> dict[str, list[int]]:
@@ -39,8 +41,9 @@ class Setup:
 def _tensorkiln(setup: Setup) -> Run:
     for plugin in setup.plugins:
         load_plugin(plugin)
+    model = pipeline.selected(setup.model, setup.signature)
     return pipeline.compile(
-        setup.model, threads=setup.threads, precision=setup.precision, shapes=setup.shapes
+        model, threads=setup.threads, precision=setup.precision, shapes=setup.shapes
     ).run
 
 
@@ -95,9 +98,19 @@ def _openvino(setup: Setup) -> Run:
     return run
 
 
+def _litert(setup: Setup) -> Run:
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(str(setup.model), num_threads=setup.threads)
+    graph = pipeline.load(setup.model, shapes=setup.shapes, signature=setup.signature)
+    return caller(interpreter, [spec.name for spec in graph.outputs], setup.signature)
+
+
 ENGINES: dict[str, Callable[[Setup], Run]] = {
     "tensorkiln": _tensorkiln,
     "onnxruntime": _onnxruntime,
     "openvino": _openvino,
+    "litert": _litert,
 }
 PEERS = ("onnxruntime", "openvino")
+TFLITE_PEERS = ("litert",)

@@ -30,6 +30,7 @@ def run_on_samples(
     """The first inputs that the program takes, and its outputs. Raises its first refusal if none.
 
     Integers are ones, or if `varied` zeros and ones: those suit masks and nearly every table.
+    Varied bytes, which are pixels or quantized numbers, take every value.
     """
     missing = [spec for spec in program.inputs if spec.name not in given]
     if unranked := [spec.name for spec in missing if spec.shape is None]:
@@ -79,4 +80,6 @@ def _sample(
     concrete_shape(f"the input {name!r}", TensorType(dtype, shape), {})
     if is_float(dtype):
         return random.random(shape, np.float32).astype(dtype)
+    if varied and shape and dtype.name in ("int8", "uint8"):
+        return random.integers(0, 256, shape).astype(dtype)
     return random.integers(0, 2, shape).astype(dtype) if varied and shape else np.ones(shape, dtype)

@@ -1,0 +1,1 @@
+"""What each runtime or delegate accepts, and the pieces that a model falls into for it."""

@@ -1,0 +1,77 @@
+"""The facts of `kiln inspect`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorkiln import pipeline
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.export import Request
+from tensorkiln.formats.sources import is_tflite
+from tensorkiln.ops.custom import qualified_name, unknown_ops
+
+
+def inspect(
+    path: Path, shapes: pipeline.Shapes | None, signature: str | None, request: Request
+) -> dict[str, Any]:
+    """A target judges a TFLite file as it stands, and any other model as it would be converted."""
+    profile = request.profile()
+    graph = pipeline.load(path, shapes=shapes, signature=signature)
+    module, main = graph._module, None
+    signatures: list[str] = []
+    if is_tflite(path):
+        from tensorkiln.formats.tflite.targets.listing import Listing
+        from tensorkiln.formats.tflite.targets.profile import op_name
+
+        listing = Listing(path)
+        main, signatures = listing.main(signature), list(listing.signatures)
+        counts = Counter(map(op_name, main.walk()))
+    else:
+        counts = Counter(_onnx_ops(path))
+    report: dict[str, Any] = {
+        "format": "onnx" if main is None else "tflite",
+        "bytes": path.stat().st_size,
+        "signatures": signatures,
+        **{
+            side: [
+                {"name": name, "dtype": dtype.name, "shape": shape} for name, dtype, shape in specs
+            ]
+            for side, specs in (("inputs", graph.inputs), ("outputs", graph.outputs))
+        },
+        "state": module.input_names[len(graph.inputs) :] if module.state else [],
+        "ops": dict(sorted(counts.items())),
+        "unknown_ops": unknown_ops(module),
+    }
+    if profile:
+        from tensorkiln.formats.tflite.targets.report import Judgement
+
+        converted = main is None or bool(shapes) or request.channels_last
+        if main is None or converted:
+            from tensorkiln.formats.tflite.write import lower
+
+            action = f"judge {path} for {profile.name}"
+            optimized = pipeline.for_export(module, action)
+            try:
+                main = lower(
+                    optimized,
+                    channels_last=request.channels_last,
+                    allow_custom_ops=True,
+                    accepts=profile.accepts,
+                ).main
+            except UnsupportedError as error:
+                raise UnsupportedError(f"cannot {action}: {error}") from None
+        report["target"] = Judgement(main, profile).report() | {"converted": converted}
+    return report
+
+
+def _onnx_ops(path: Path) -> Iterator[str]:
+    import onnx
+
+    graphs = [onnx.load(path, format="protobuf", load_external_data=False).graph]
+    while graphs:
+        for node in graphs.pop().node:
+            yield qualified_name("" if node.domain == "ai.onnx" else node.domain, node.op_type)
+            graphs += [attribute.g for attribute in node.attribute if attribute.HasField("g")]

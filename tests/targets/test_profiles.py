@@ -1,0 +1,176 @@
+"""The profile format, and the built-in profiles against LiteRT itself."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import Interpreter
+from onnx_support import parse_model
+from targets.single_ops import single_op_models
+
+import tensorkiln as tk
+from tensorkiln.formats.tflite.targets.listing import Listing
+from tensorkiln.formats.tflite.targets.profile_file import built_in_names, load_profile
+from tensorkiln.formats.tflite.targets.report import Judgement
+from tensorkiln.formats.tflite.write import serialize
+from tensorkiln.formats.tflite.writing.graph import Operator, Tensor
+
+ADD = '[[accept]]\nops = ["ADD"]\n'
+
+
+@pytest.fixture
+def profile(tmp_path):
+    def load(text, encoding="utf-8"):
+        (tmp_path / "npu.toml").write_bytes(text.encode(encoding))
+        return load_profile(tmp_path / "npu.toml")
+
+    return load
+
+
+def tensor(dtype="float32", shape=(1, 4), data=None):
+    return Tensor(np.dtype(dtype), shape, data=None if data is None else np.array(data))
+
+
+@pytest.mark.parametrize("name", built_in_names())
+def test_built_in_profiles_load(name):
+    assert load_profile(name).accepts(Operator("ADD", [tensor(), tensor()], [tensor()]))
+
+
+@pytest.mark.parametrize(
+    ("key", "reason"),
+    [
+        ('dtypes = ["int16"]', "it has float32 tensors, not int16"),
+        ('input_dtypes = { 1 = ["int32"] }', "input 1 is int8, not int32"),
+        ("hybrid = false", "it has integer weights with float activations"),
+        ("dynamic_shapes = false", "its shapes are not fixed"),
+        ("max_rank = 1", "rank 2, above 1"),
+        ("min_rank = 3", "rank 2, below 3"),
+        ("input_ranks = { 0 = [3, 4] }", "input 0 has rank 2, not 3 or 4"),
+        ("input_values = { 1 = [1] }", "input 1 is not a constant that holds only 1"),
+        ("max_version = 2", "version 3 of the op, above 2"),
+        ("max_inputs = 2", "3 inputs, above 2"),
+        ("max_outputs = 0", "1 outputs, above 0"),
+        ("constant_inputs = [0, 1, 2]", "input 0 is not a constant"),
+        ("required_inputs = [2]", "input 2 is left out"),
+        ('options = { fused_activation_function = ["RELU"] }', "is NONE, not RELU"),
+    ],
+)
+def test_each_key_gives_its_reason(profile, key, reason):
+    inputs = [tensor(shape=(-1, 4)), tensor("int8", data=[1, 2]), None]
+    operator = Operator("FULLY_CONNECTED", inputs, [tensor()], version=3)
+    rule = '[[accept]]\nops = ["FULLY_CONNECTED"]\n'
+    rejection = profile(f"version = 1\n{rule}{key}").rejection(operator)
+    assert reason in rejection and ";" not in rejection
+    assert profile(f"version = 1\n[defaults]\n{key}\n{rule}").rejection(operator) == rejection
+    assert profile(f"version = 1\n{rule}{key}\n{rule}").accepts(operator)
+
+
+def test_a_profile_extends_a_built_in_one(profile):
+    text = f'version = 1\r\nextends = "gpu"\r\nwithout = ["MUL"]\r\n{ADD}dtypes = ["int64"]'
+    npu = profile(text, "utf-8-sig")
+
+    def takes(name, dtype):
+        return npu.accepts(Operator(name, [tensor(dtype)] * 2, [tensor(dtype)]))
+
+    assert (npu.name, npu.device, npu.fallback) == ("npu", "GPU", True)
+    assert takes("SUB", "float32") and takes("ADD", "int64")
+    assert not (takes("MUL", "float32") or takes("ADD", "float32") or takes("SUB", "int8"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ADD, "must begin with version = 1"),
+        ("version = 2\nnew_key = 1", "its version is 2"),
+        ("version = 1", "accepts nothing"),
+        ("version = 1\nops = [", "not valid TOML"),
+        ("version = 1\nfalback = true", "no key 'falback'. Did you mean 'fallback'?"),
+        ('version = 1\nextends = "npu"', "'npu' is no built-in target"),
+        ('version = 1\nextends = "gpu"\nwithout = ["IF"]', "'IF' is no op of the extended"),
+        (f'version = 1\ndevice = "../x"\n{ADD}', "use letters and digits"),
+        ('version = 1\n[accept]\nops = ["ADD"]', "headed [[accept]]"),
+        ("version = 1\n[[accept]]\nmax_rank = 4", "names no ops"),
+        ('version = 1\n[[accept]]\nops = ["conv2d"]', "Did you mean 'CONV_2D'?"),
+        (f'version = 1\n{ADD}{ADD}max_rank = "4"', "number 2: max_rank must be a whole number"),
+        (f'version = 1\n{ADD}dtypes = ["float"]', "'float' is no dtype"),
+        (f"version = 1\n{ADD}options = {{ step = [1] }}", "'step' is no option"),
+        (f'version = 1\n{ADD}options = {{ stride_w = ["1"] }}', "without quotes"),
+        (f'version = 1\n{ADD}options = {{ padding = ["same"] }}', "Did you mean 'SAME'?"),
+    ],
+)
+def test_a_mistake_is_named_with_its_file(profile, text, message):
+    with pytest.raises(tk.KilnError, match=f"npu.toml.*{re.escape(message)}"):
+        profile(text)
+
+
+def test_the_documented_profile_loads(profile):
+    page = (Path(__file__).parents[2] / "docs/targets.md").read_text("utf-8")
+    assert profile(re.search(r"(?s)```toml\n(.*?)```", page)[1]).device == "NPU"
+
+
+def left_to_the_cpu(path):
+    """The positions of the ops that XNNPACK leaves: really, and by the profile."""
+    interpreter = Interpreter(str(path))
+    interpreter.allocate_tensors()
+    nodes = interpreter._get_ops_details()
+    main = Listing(path).main()
+    count = len(main.operators)
+    producer = {int(x): node["index"] for node in nodes[:count] for x in node["outputs"]}
+    taken = set()
+    for delegate in nodes[count:]:
+        stack, boundary = list(map(int, delegate["outputs"])), set(map(int, delegate["inputs"]))
+        while stack:
+            if (at := producer.get(stack.pop())) is not None and at not in taken:
+                taken.add(at)
+                stack += set(map(int, nodes[at]["inputs"])) - boundary
+    # Weights are unpacked ahead of time, outside the delegate's node.
+    judged = [
+        at for at, op in enumerate(main.operators) if op.inputs[0].data is None or op.inputs[1:]
+    ]
+    reasons = Judgement(main, load_profile("xnnpack")).reasons
+    return (
+        [(at, main.operators[at].name) for at in judged if at not in taken],
+        [(at, main.operators[at].name) for at in judged if main.operators[at] in reasons],
+    )
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Sigmoid(x) u = Softmax(t) y = Mul(u, x)",
+        "t = Abs(x) u = Sign(t) y = Add(u, t)",
+        "t = Cast<to = 6>(x) u = Add(t, t) v = Cast<to = 1>(u) y = Sin(v)",
+        "t = Transpose<perm = [0, 1, 3, 2]>(x) y = MatMul(t, x)",
+        "t = Neg(x) y = Concat<axis = 1>(t, x, t, x, t, x)",
+        "t = Greater(x, x) u = Neg(x) y = Where(t, x, u)",
+        "t = MaxPool<kernel_shape = [2, 2]>(x) y = GlobalAveragePool(t)",
+    ],
+)
+def test_xnnpack_takes_what_its_profile_says(tmp_path, body):
+    model = parse_model(f"g (float[1, 2, 4, 6] x) => (y) {{ {body} }}")
+    tk.save(tk.load(model), tmp_path / "m.tflite")
+    really, by_profile = left_to_the_cpu(tmp_path / "m.tflite")
+    assert by_profile == really
+
+
+def test_xnnpack_takes_what_its_profile_says_of_single_ops():
+    xnnpack, agreed, wrong = load_profile("xnnpack"), 0, []
+    for model in single_op_models():
+        try:
+            interpreter = Interpreter(model_content=bytes(serialize(model)))
+            interpreter.allocate_tensors()
+        except RuntimeError:
+            continue  # LiteRT has no kernel for this dtype at all.
+        (op,) = model.main.operators
+        if xnnpack.accepts(op) == (len(interpreter._get_ops_details()) > 1):
+            agreed += 1
+        else:
+            wrong.append((op.name, op.inputs[0].dtype.name))
+    assert agreed > 300 and wrong == []
+
+
+def test_xnnpack_takes_what_its_profile_says_of_published_models(test_data):
+    paths = sorted((test_data / "models/tflite").glob("*.tflite"))
+    found = {path.name: left_to_the_cpu(path) for path in paths}
+    assert found and {name: pair for name, pair in found.items() if pair[0] != pair[1]} == {}
