@@ -9,6 +9,7 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.formats.tflite.node import Node, reads
 from tensorkiln.formats.tflite.rules.elementwise import round_away
+from tensorkiln.formats.tflite.rules.hybrid import is_hybrid, rounded
 from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import F32, I64
 from tensorkiln.ops import Builder
@@ -76,6 +77,9 @@ _FILTER_ORDERS = {
 
 @reads(*_FILTER_ORDERS)
 def conv(node: Node, b: Builder, x: Value, filters: Value, bias: Value | None = None) -> Value:
+    if is_hybrid(node):
+        per_channel = len(set(node.input(1).table.quantization.scale)) > 1
+        x = rounded(b, x, 1, asymmetric=per_channel or node.name == "DEPTHWISE_CONV_2D")
     return _convolve(node, b, x, permuted(b, filters, _FILTER_ORDERS[node.name]), bias)
 
 
@@ -106,6 +110,8 @@ def fully_connected(
     _, depth = weights.shape
     if not node.options.keepNumDims:
         x = b.reshape(x, [x.size // depth, depth])
+    if is_hybrid(node):
+        x = rounded(b, x, x.rank - 1, asymmetric=node.options.asymmetricQuantizeInputs)
     return _finished(node, b, b.matmul(x, permuted(b, weights, (1, 0))), bias)
 
 
@@ -117,6 +123,8 @@ def batch_matmul(node: Node, b: Builder, x: Value, y: Value) -> Value:
     )
     if node.output.grid is None and node.input(0).grid is not None:
         raise node.unsupported("quantized operands with a result that is not are not supported")
+    if is_hybrid(node):
+        x = rounded(b, x, x.rank - 1, asymmetric=node.options.asymmetricQuantizeInputs)
     return b.matmul(x, y)
 
 
