@@ -10,6 +10,7 @@ from tflite_reader.tflite_models import (
     assert_agree,
     check,
     const,
+    fed,
     floats,
     graph,
     op,
@@ -71,3 +72,20 @@ def test_random_numbers_have_their_distribution(tmp_path, name, mean, spread):
     (drawn,) = run(tk.compile(path, backend="reference"))
     assert (drawn.dtype, drawn.shape) == (np.float32, (100, 100))
     np.testing.assert_allclose([drawn.mean(), drawn.std()], [mean, spread], atol=0.04)
+
+
+def test_int8_extremes_survive_onnx_runtime(tmp_path):
+    """Pairs of products near 255 * 127 overflow the 16 bits of its signed kernels."""
+    x = fed(np.full((1, 16), 127), "int8", scale=0.1, zero=-128)
+    image, sums, flat = (T("int8", scale=s, zero=z) for s, z in [(0.1, -128), (5.0, 3), (5.0, 3)])
+    filters = const(np.full((2, 2, 2, 4), 127), "int8", scale=[0.01, 0.005])
+    bias = const([0, 0], "int32", scale=[0.001, 0.0005])
+    ops = [
+        op("RESHAPE", [x, const([1, 2, 2, 4])], [image]),
+        op("CONV_2D", [image, filters, bias], [sums], "Conv2D", padding=1, strideH=1, strideW=1),
+        op("RESHAPE", [sums, const([2])], [flat]),
+    ]
+    path = write(tmp_path, graph(ops))
+    tk.save(tk.load(path), tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert_agree(session.run(None, {"t0": x.data}), LiteRT(path)(x.data))

@@ -116,7 +116,7 @@ for x, y in itertools.product((False, True), repeat=2):
             case("RESIZE_BILINEAR", inputs, "ResizeBilinear", **flags)
 case("SOFTMAX", [floats(2, 3, 5)], "Softmax", beta=0.7)
 case("L2_NORMALIZATION", [fed([[0.0, 0, 0], [1, -2, 3]])], "L2Norm")
-# The reference kernel leaves out the last channel of each window; the default one and TensorFlow do not.
+# LiteRT's reference kernel differs from its default one, which has the documented window.
 terms = {"radius": 2, "bias": 1.5, "alpha": 0.3, "beta": 0.6}
 case(
     "LOCAL_RESPONSE_NORMALIZATION",
@@ -282,7 +282,7 @@ for major, coupled, peepholes, projected, normed in [
         **clips,
     )
     case("LSTM", [floats(2, 4), *own], "LSTM", **clips)
-for major, merged, linked in [(True, False, None), (False, True, True), (True, False, False)]:
+for major, merged, linked in [(False, True, None), (True, False, True), (True, False, False)]:
     shape = (6, 2, 4) if major else (2, 6, 4)
     extra, out = None if linked is None else floats(*shape), ["float32"] * (2 - merged)
     fields = {"timeMajor": major, "mergeOutputs": merged, "limits": REPEATED, **act(TANH)}

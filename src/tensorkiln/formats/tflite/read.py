@@ -116,6 +116,7 @@ class _Reading:
         shapes = self.with_shapes(known).shapes
         specs = tuple(_spec(name, tensor, shapes[name]) for name, tensor in self.inputs.items())
         module = Module(Region(), list(self.inputs), list(self.outputs), reread=self.reread)
+        module.metadata["tflite"] = {}
         importer, ops = Importer(self.model, self.custom), self.schedule()
         try:
             self._fill(module, importer, ops, specs, facts)
