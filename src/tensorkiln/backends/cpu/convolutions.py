@@ -92,14 +92,17 @@ def lower(region: Region, options: Options, typical: Typical) -> None:
     @rules.rule(ops.conv)
     def use_winograd_along_rows(op: Op, b: Rewriter) -> Value | None:
         x, filters = op.operands
-        if filters.constant is None or op.groups > 1 or op.strides[-1] > 1 or x.dtype != F32:
+        if filters.constant is None or op.groups > 1 or x.dtype != F32 or options.bf16:
             return None
         features, channels, *others, window = filters.constant.shape
-        if window < 3 or min(channels, features) < _FEWEST_CHANNELS or options.bf16:
+        stride = op.strides[-1]
+        if window <= stride or min(stride, op.dilations[-1]) > 1:
+            return None
+        if min(channels, features) < _FEWEST_CHANNELS or 0 in op.result.shape:
             return None
         lines, width = typical(dims.product(op.result.shape[:-2])), typical(op.result.shape[-2])
         depth = channels * math.prod(others)
-        split = best_split(options.target, lines, width, window, depth, channels, features)
+        split = best_split(options.target, lines, width, window, stride, depth, channels, features)
         return split and split_convolution(b, op, split)
 
     @rules.rule(ops.conv)

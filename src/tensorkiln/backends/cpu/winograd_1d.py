@@ -37,11 +37,18 @@ class Split(NamedTuple):
 
 
 def best_split(
-    target: Target, lines: int, width: int, window: int, depth: int, channels: int, features: int
+    target: Target,
+    lines: int,
+    width: int,
+    window: int,
+    stride: int,
+    depth: int,
+    channels: int,
+    features: int,
 ) -> Split | None:
     """`depth` is the channels times the window's other axes. None if no split clearly pays."""
     lanes = target.lanes()
-    vectors_in, vectors_out = -(-channels // lanes), -(-features // lanes)
+    vectors_in, vectors_out = -(-channels * stride // lanes), -(-features // lanes)
 
     def product(rows: int, steps: int) -> float:
         return max(
@@ -51,14 +58,14 @@ def best_split(
     def cycles(split: Split) -> float:
         tiles = lines * -(-width // split.outputs)
         moved = split.points * (split.points * vectors_in + 2 * split.outputs * vectors_out)
-        return split.points * product(tiles, split.pieces * depth) + 2 * tiles * moved
+        return split.points * product(tiles, split.pieces * stride * depth) + 1.5 * tiles * moved
 
-    splits = [Split(4, 4, -(-window // 4)), Split(3, 3, -(-window // 3))]
-    splits += [
-        Split(outputs, window, 1) for outputs in (2, 4) if outputs + window <= len(_POINTS) + 2
-    ]
+    taps = -(-window // stride)
+    splits = [Split(4, 4, -(-taps // 4)), Split(3, 3, -(-taps // 3))]
+    fitting = [outputs for outputs in (2, 4, 7) if outputs + taps <= len(_POINTS) + 2]
+    splits += [Split(outputs, taps, 1) for outputs in fitting]
     best = min(splits, key=cycles)
-    return best if cycles(best) < 0.8 * product(lines * width, window * depth) else None
+    return best if cycles(best) < 0.85 * product(lines * width, window * depth) else None
 
 
 def _matrices(split: Split) -> tuple[Array, Array, Array]:
@@ -84,7 +91,7 @@ def _weighted_sums(b: Rewriter, matrix: Array, terms: Sequence[Value], axis: int
 
 
 def split_convolution(b: Rewriter, op: Op, split: Split) -> Value:
-    """For a channels-last convolution with constant filters and no stride along its last axis."""
+    """For a channels-last convolution with constant filters, along its last axis."""
     x, filters = op.operands[0], op.operands[1].constant
     assert filters is not None
     axis, width, dilation = x.rank - 2, op.result.shape[-2], op.dilations[-1]
@@ -93,20 +100,25 @@ def split_convolution(b: Rewriter, op: Op, split: Split) -> Value:
     # A dilated convolution is an ordinary one on each of `dilation` interleaved sequences.
     tiles = dims.ceil_div(width, split.outputs * dilation)
     read = tiles + split.pieces - 1
-    length = (read * split.outputs + split.taps - 1) * dilation
-    low = op.pads[-1][0]
-    x = b.pad(x, [(0, 0), *op.pads[:-1], (low, length - low - x.shape[axis]), (0, 0)])
-    x = b.reshape(x, (*x.shape[:axis], length // dilation, dilation, x.shape[-1]))
+    # A strided one is an ordinary one on pixels joined `stride` at a time, with some left over.
+    stride, low = op.strides[-1], op.pads[-1][0]
+    length = read * split.outputs + split.taps - (stride == 1)
+    high = length * dilation * stride - low - x.shape[axis]
+    x = b.pad(x, [(0, 0), *op.pads[:-1], (low, high), (0, 0)])
+    x = b.reshape(x, (*x.shape[:axis], length, dilation, stride * x.shape[-1]))
     phases = [b.slice_axis(x, axis, first, read, split.outputs) for first in range(split.points)]
 
-    spare = split.pieces * split.taps - filters.shape[-1]
-    taps = np.pad(filters, [(0, 0)] * (filters.ndim - 1) + [(0, spare)]).reshape(-1, split.taps)
-    transformed = (to_filter.astype(F32) @ taps.T).reshape(-1, *filters.shape[:-1], split.pieces, 1)
+    spare = split.pieces * split.taps * stride - filters.shape[-1]
+    filters = np.pad(filters, [(0, 0)] * (filters.ndim - 1) + [(0, spare)])
+    filters = np.moveaxis(filters.reshape(*filters.shape[:-1], -1, stride), -1, 1)
+    transformed = (to_filter.astype(F32) @ filters.reshape(-1, split.taps).T).reshape(
+        split.points, len(filters), -1, *filters.shape[3:-1], split.pieces, 1
+    )
     products = b.emit(
         stacked_conv,
         _weighted_sums(b, to_input, phases, 0),
         b.constant(transformed),
-        strides=(*op.strides, 1),
+        strides=(*op.strides[:-1], 1, 1),
         dilations=(*op.dilations[:-1], 1, 1),
         shape=(split.points, *op.result.shape[:axis], tiles, dilation, op.result.shape[-1]),
     )
