@@ -13,8 +13,8 @@ from tensorkiln.passes.order import optimize
 KERNELS = ("AUTO", "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
 
 
-def optimized(model, feeds):
-    module = read(model)
+def optimized(model, feeds, **options):
+    module = read(model, **options)
     if module.pending:
         module = complete(module, feeds)
     optimize(module)

@@ -12,6 +12,7 @@ from tensorkiln.formats.tflite.writing import (  # noqa: F401  (each enters its 
     functions,
     fusion,
     indexing,
+    lists,
     movement,
     reductions,
     windows,

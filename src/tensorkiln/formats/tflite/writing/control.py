@@ -20,10 +20,6 @@ GUARD = "size_check"
 _MOST_UNROLLED_STEPS = 256
 
 
-def _type(value: Value) -> TensorType:
-    return TensorType(value.dtype, value.shape)
-
-
 class _Closure:
     """The outer values and symbols that an op's regions use."""
 
@@ -40,7 +36,7 @@ class _Closure:
         b = self.b
         with b.subgraph() as graph:
             own = [b.fresh(type) for type in types]
-            passed = [b.fresh(_type(value)) for value in self.arguments]
+            passed = [b.fresh(b.type_of(value)) for value in self.arguments]
             graph.inputs = [b.tensors[value] for value in own + passed]
             b.tensors.update(zip(self.values, graph.inputs[len(own) :], strict=False))
             for symbol, size in zip(self.symbols, passed[len(self.values) :], strict=True):
@@ -65,7 +61,7 @@ def _inline(b: Lowering, op: Op, region: Region, arguments: Sequence[Value]) -> 
         b.tensors[param] = b.tensor_of(argument)
         b.bind(param, op.defines)
     b.lower_ops(region)
-    return region.results
+    return list(map(b.stacked, region.results))
 
 
 def _guard(b: Lowering, region: Region, taken: Value) -> None:
@@ -94,10 +90,10 @@ def branch(op: Op, b: Lowering) -> Built:
                 _guard(b, region, own[0] if wanted else b.not_(own[0]))
             return _inline(b, op, region, [])
 
-        return closure.subgraph([_type(condition)] * guarded, body, loops=False)
+        return closure.subgraph([b.type_of(condition)] * guarded, body, loops=False)
 
     subgraphs = tuple(map(arm, op.regions, (True, False)))
-    results = [b.fresh(_type(value)) for value in op.results]
+    results = [b.fresh(b.type_of(value)) for value in op.results]
     inputs = [condition] * (1 + guarded) + closure.arguments
     b.append("IF", inputs, results).subgraphs = subgraphs
     return results
@@ -116,7 +112,7 @@ def _loop(
         closure.subgraph(types, condition, loops=False),
         closure.subgraph(types, body, loops=True),
     )
-    results = [b.fresh(type) for type in (*types, *map(_type, closure.arguments))]
+    results = [b.fresh(type) for type in (*types, *map(b.type_of, closure.arguments))]
     b.append("WHILE", [*start, *closure.arguments], results).subgraphs = (test, step)
     return results[: len(types)]
 
@@ -124,7 +120,7 @@ def _loop(
 @form(ops.while_)
 def while_loop(op: Op, b: Lowering) -> Built:
     (region,) = op.regions
-    types = [TensorType(BOOL, ()), *map(_type, region.params)]
+    types = [TensorType(BOOL, ()), *map(b.type_of, region.params)]
     return _loop(
         b,
         op,
@@ -139,7 +135,9 @@ def while_loop(op: Op, b: Lowering) -> Built:
 def scan(op: Op, b: Lowering) -> Built:
     """Rows are written into tensors of their final size, seen as matrices."""
     (region,), count = op.regions, len(op.operands)
-    stacks = [b.full([op.length, row.size], 0, row.dtype) for row in region.results[count:]]
+    # LiteRT prepares the body even for no steps, and a row must fit then too.
+    room = dims.maximum(op.length, 1)
+    stacks = [b.full([room, row.size], 0, row.dtype) for row in region.results[count:]]
     start = [b.constant(0, I32), *op.operands, *stacks]
 
     def condition(step: Value, *_: Value) -> Sequence[Value]:
@@ -154,8 +152,10 @@ def scan(op: Op, b: Lowering) -> Built:
         ]
         return [b.add(step, 1), *results[:count], *filled]
 
-    results = _loop(b, op, start, list(map(_type, start)), condition, body)[1:]
-    return [b.reshape(x, like.shape) for x, like in zip(results, op.results, strict=True)]
+    results = _loop(b, op, start, list(map(b.type_of, start)), condition, body)[1:]
+    rows = [b.slice_axis(stack, 0, 0, op.length) for stack in results[count:]]
+    shapes = [value.shape for value in op.results[count:]]
+    return [*results[:count], *map(b.reshape, rows, shapes)]
 
 
 @form(ops.scan)
@@ -197,7 +197,7 @@ def custom(op: Op, b: Lowering) -> Built:
     inputs: list[Value | None] = [b.stored_as(x, x.dtype) for x in op.operands]
     for position in op.absent:
         inputs.insert(position, None)
-    results = [b.fresh(_type(value), value.dtype) for value in op.results]
+    results = [b.fresh(b.type_of(value), value.dtype) for value in op.results]
     operator = b.append("CUSTOM", inputs, results)
     operator.custom_code = op.name
     attributes = {name: _plain(item) for name, item in op.attributes}

@@ -73,7 +73,7 @@ class _InlineBuffer:
     def __init__(self, array: Array) -> None:
         self.array = array
 
-    def Pack(self, builder: Any) -> Any:  # noqa: N802
+    def Pack(self, builder: Any) -> Any:
         builder.Prep(_ALIGNMENT, self.array.nbytes)
         data = builder.CreateNumpyVector(_raw(self.array))
         schema().BufferStart(builder)

@@ -54,20 +54,6 @@ def gather_as_slice(op: Op, b: Lowering) -> Built:
 
 
 @form(ops.gather)
-def mirror_pad(op: Op, b: Lowering) -> Built:
-    x, places = op.operands[0], _fixed_places(op)
-    size = x.shape[op.axis]
-    if not places or not isinstance(size, int) or x.rank > MAX_RANK or held(x.dtype) != F32:
-        return None
-    low = places[0]
-    high = len(places) - size - low
-    if not 0 <= high < size or places != np.pad(np.arange(size), (low, high), "reflect").tolist():
-        return None
-    pads = [(low, high) if axis == op.axis else (0, 0) for axis in range(x.rank)]
-    return b.op("MIRROR_PAD", op.result, x, b.constant(pads, I32), mode="REFLECT")
-
-
-@form(ops.gather)
 def gather(op: Op, b: Lowering) -> Built:
     x, indices = op.operands
     return _take(b, x, _from_front(b, indices, x.shape[op.axis]), op.axis)
@@ -161,20 +147,18 @@ def nonzero(op: Op, b: Lowering) -> Built:
 @form(ops.non_max_suppression)
 def non_max_suppression(op: Op, b: Lowering) -> Built:
     boxes, scores, limit, overlap, *least = op.operands
-    (images, classes, count), share = scores.shape, scalar(overlap)
-    if not isinstance(images, int) or not isinstance(classes, int) or share is None:
-        return b.missing(
-            op, "suppression needs fixed counts of images and classes, and a constant overlap"
-        )
-    if not 0 <= share < 1 or not images * classes:
-        return None
+    images, classes, count = scores.shape
+    if not isinstance(images, int) or not isinstance(classes, int) or not images * classes:
+        return b.missing(op, "suppression needs fixed counts of images and classes")
+    if not 0 <= (scalar(overlap) or 0) < 1:
+        return b.missing(op, "suppression needs an overlap below one")
     if op.centred:
         centre, reach = b.slice_axis(boxes, 2, 0, 2), b.mul(b.slice_axis(boxes, 2, 2, 2), 0.5)
         boxes = b.concat([b.sub(centre, reach), b.add(centre, reach)], 2)
     most = b.cast(b.clamp(limit, 0, count), I32)
     # The kernel also drops a box whose overlap equals the threshold.
-    above = max(np.nextafter(np.float32(share), np.float32(1)), np.finfo(F32).tiny)
-    thresholds = [b.constant(above, F32), *(least or [b.constant(-np.inf, F32)])]
+    above = b.add(b.mul(overlap, 1 + float(np.finfo(F32).eps)), float(np.finfo(F32).tiny))
+    thresholds = [above, *(least or [b.constant(-np.inf, F32)])]
     parts = []
     for image, label in itertools.product(range(images), range(classes)):
         own = b.reshape(b.slice_axis(boxes, 0, image, 1), [count, 4])

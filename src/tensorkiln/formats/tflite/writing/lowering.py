@@ -95,17 +95,16 @@ class Lowering(Builder):
             self.bind(value, op.defines)
 
     def _results(self, op: Op) -> Sequence[Value]:
-        types = [value.type for value in (*op.operands, *op.results)]
-        if not all(isinstance(each, TensorType) for each in types):
-            return self.missing(op, "TFLite has no lists of tensors")
-        if any(each.dtype == U64 for each in types):
+        values = (*op.operands, *op.results)
+        if not op.regions and any(_is_ragged(x) for x in values):
+            return self.missing(op, "TFLite has no lists of tensors whose shapes differ")
+        if any(x.dtype == U64 for x in values):
             return self.missing(op, "TFLite has no kernels for uint64")
-        if op.results and not op.effect and all(0 in x.shape for x in op.results):
+        if op.results and not op.effect and all(map(_is_empty, op.results)):
             shapes: list[Any] = [x.shape for x in op.results]
-            if not dims.symbols(*(size for shape in shapes for size in shape)):
-                return list(
-                    map(self.constant, map(np.zeros, shapes), (x.dtype for x in op.results))
-                )
+            return [
+                self.constant(np.zeros(s, x.dtype)) for s, x in zip(shapes, op.results, strict=True)
+            ]
         best = None
         for attempt in self._attempts(op):
             if best is None or attempt.faults < best.faults:
@@ -136,13 +135,24 @@ class Lowering(Builder):
         return 0, sum(not self.accepts(operator) for operator in every) if self.accepts else 0
 
     def missing(self, op: Op, reason: str) -> Sequence[Value]:
-        types = [
-            x.type if isinstance(x.type, TensorType) else TensorType(x.dtype, ())
-            for x in op.results
-        ]
-        return self.ops(MISSING, op.operands, types, reason=reason)
+        return self.ops(MISSING, op.operands, list(map(self.type_of, op.results)), reason=reason)
 
     # Tensors.
+
+    def type_of(self, value: Value) -> TensorType:
+        """A list's is that of its tensors stacked. A ragged one is never written."""
+        if isinstance(value.type, TensorType):
+            return value.type
+        shape: Any = () if _is_ragged(value) else value.type.shape
+        return TensorType(value.dtype, (self.fresh_symbol().dim, *shape))
+
+    def stacked(self, value: Value) -> Value:
+        """A tensor itself, or the tensor that holds a list."""
+        if isinstance(value.type, TensorType):
+            return value
+        stack = self.alias(value, self.type_of(value))
+        self.bind(stack, list(dims.symbols(stack.shape[0])))
+        return stack
 
     def fresh(self, type: TensorType, dtype: DType | None = None) -> Value:
         """A value with a new tensor, of exactly `dtype` if that is given."""
@@ -176,10 +186,11 @@ class Lowering(Builder):
 
     def bind(self, value: Value, symbols: Sequence[Symbol] | None) -> None:
         """The value's shape gives these symbols, or any that it holds."""
-        for axis, size in enumerate(value.shape if symbols != () else ()):
+        if symbols == () or not isinstance(value.type, TensorType):
+            return
+        for axis, size in enumerate(value.shape):
             if (symbol := dims.as_symbol(size)) and (symbols is None or symbol in symbols):
-                if isinstance(value.type, TensorType):
-                    self.made.setdefault(symbol, (value, axis))
+                self.made.setdefault(symbol, (value, axis))
 
     def ints(self, values: Sequence[Dim]) -> Value:
         """An int32 vector."""
@@ -254,6 +265,16 @@ class Lowering(Builder):
         self.operators, self.tensors, self.made = outer
 
 
+def _is_ragged(value: Value) -> bool:
+    return value.type.shape is None or None in value.type.shape
+
+
+def _is_empty(value: Value) -> bool:
+    return (
+        isinstance(value.type, TensorType) and 0 in value.shape and not dims.symbols(*value.shape)
+    )
+
+
 def _decomposed(op: Op, b: Lowering) -> Built:
     return b.decomposed(op)
 
@@ -266,9 +287,10 @@ def scalar(value: Value) -> float | None:
 
 def beside(op: Op | None, number: float) -> Value | None:
     """The other operand of a commutative op, if one is this number and stretches nothing."""
-    for x, other in (op.operands, op.operands[::-1]) if op else ():
-        found = scalar(other)
-        if op and found is not None and x.shape == op.result.shape:
-            if found == number or (x.dtype == F32 and found == float(np.float32(number))):
-                return x
+    if op is None:
+        return None
+    for x, other in (op.operands, op.operands[::-1]):
+        rounded = float(np.float32(number)) if x.dtype == F32 else number
+        if scalar(other) == rounded and x.shape == op.result.shape:
+            return x
     return None

@@ -139,6 +139,25 @@ def strided_slice(op: Op, b: Lowering) -> Built:
 
 
 @form(ops.concat)
+def mirror_pad(op: Op, b: Lowering) -> Built:
+    if len(op.operands) != 3 or op.result.rank > MAX_RANK or held(op.result.dtype) != F32:
+        return None
+    before, x, after = op.operands
+    low, high = before.shape[op.axis], after.shape[op.axis]
+    for end, start in ((before, low), (after, x.shape[op.axis] - 2)):
+        part = b.made_by(end, ops.slice_)
+        wanted = [(start, -1) if axis == op.axis else (0, 1) for axis in range(x.rank)]
+        if (
+            not part
+            or part.operands[0] is not x
+            or list(zip(part.starts, part.steps, strict=True)) != wanted
+        ):
+            return None
+    pads = [n for axis in range(x.rank) for n in ((low, high) if axis == op.axis else (0, 0))]
+    return b.op("MIRROR_PAD", op.result, x, b.reshape(b.ints(pads), [x.rank, 2]), mode="REFLECT")
+
+
+@form(ops.concat)
 def concat(op: Op, b: Lowering) -> Built:
     parts = [x for x in op.operands if x.shape[op.axis] != 0] or op.operands[:1]
     if len(parts) == 1:

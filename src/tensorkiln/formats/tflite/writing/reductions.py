@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +18,8 @@ from tensorkiln.ops.reduction import identity
 COMBINE = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}
 _NAMES = {"sum": "SUM", "prod": "REDUCE_PROD", "max": "REDUCE_MAX", "min": "REDUCE_MIN"}
 _LOGICAL = {"max": "REDUCE_ANY", "min": "REDUCE_ALL"}
+# Kernels add in one float32 accumulator, whose error grows with the length of the sum.
+_LONGEST_SUM = 4096
 
 
 def _reduced(b: Lowering, name: str, op: Op) -> Value:
@@ -32,6 +36,34 @@ def _reduced(b: Lowering, name: str, op: Op) -> Value:
         like = TensorType(x.dtype, (x.shape[0], 1, x.shape[2]))
         x, shape[axis] = b.op(name, like, x, b.ints([1]), keep_dims=True), 1
     return b.reshape(x, op.result.shape)
+
+
+def _in_stages(op: Op, b: Lowering) -> Value | None:
+    """A long float sum or mean, as shorter ones."""
+    (x,) = op.operands
+    axes = [axis for axis in op.axes if x.shape[axis] != 1]
+    count = dims.product(x.shape[axis] for axis in axes)
+    if held(x.dtype) != F32 or dims.at_least(_LONGEST_SUM, count):
+        return None
+
+    def stage(y: Value, axis: int) -> Value:
+        return b.emit(op.kind, y, **{**op.attrs, "axes": [axis], "keepdims": True})
+
+    if len(axes) > 1:
+        return b.reshape(functools.reduce(stage, reversed(axes), x), op.result.shape)
+    if not isinstance(count, int):
+        return None
+    runs = next(n for n in range(math.isqrt(count), 0, -1) if count % n == 0)
+    if runs == 1:
+        return None
+    before, _, after = b.around(x, axes[0], axes[0]).shape
+    split = b.reshape(x, [before, runs, count // runs, after])
+    return b.reshape(stage(stage(split, 2), 1), op.result.shape)
+
+
+@form(ops.reduce, ops.mean)
+def long_sum(op: Op, b: Lowering) -> Built:
+    return _in_stages(op, b) if op.kind is ops.mean or op.combine == "sum" else None
 
 
 @form(ops.reduce)

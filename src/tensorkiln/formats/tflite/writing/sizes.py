@@ -48,7 +48,8 @@ def _computed(b: Lowering, sizes: tuple[Dim, ...]) -> Value:
         return _polynomial(b, sizes[0])
     parts = []
     for fixed, run in itertools.groupby(sizes, lambda size: isinstance(size, int)):
-        parts += [vector(b, tuple(run))] if fixed else [vector(b, (size,)) for size in run]
+        own = tuple(run)
+        parts += [vector(b, own)] if fixed else [vector(b, (size,)) for size in own]
     return b.op("CONCATENATION", TensorType(I32, (len(sizes),)), *parts, axis=0)
 
 

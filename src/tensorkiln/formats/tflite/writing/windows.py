@@ -157,11 +157,8 @@ def conv_transpose(op: Op, b: Lowering) -> Built:
     x, filters = op.operands
     if not _is_native(op, 4) or op.groups != 1 or set(op.dilations) != {1}:
         return None
-    # The kernel wants its result's shape as a tensor, and the decomposition needs none.
-    if dims.symbols(*x.shape, *op.result.shape):
-        return None
     axes = list(zip(filters.shape[2:], op.strides, op.pads, strict=True))
-    if any(min(pair) < 0 or k < stride for k, stride, pair in axes):
+    if any(dims.symbols(*pair) or k < stride for k, stride, pair in axes):
         return None
     same = all(pair == ((k - s) // 2, (k - s + 1) // 2) for k, s, pair in axes)
     cuts = [(0, 0), *([(0, 0)] * 2 if same else op.pads), (0, 0)]
@@ -170,7 +167,8 @@ def conv_transpose(op: Op, b: Lowering) -> Built:
     options = {"stride_h": op.strides[0], "stride_w": op.strides[1]}
     like = TensorType(x.dtype, shape)
     full = b.op("TRANSPOSE_CONV", like, *inputs, padding="SAME" if same else "VALID", **options)
-    return b.slice(full, [low for low, _ in cuts], op.result.shape)
+    grown = b.pad(full, [(max(-low, 0), max(-high, 0)) for low, high in cuts])
+    return b.slice(grown, [max(low, 0) for low, _ in cuts], op.result.shape)
 
 
 # Pools and resizes.
