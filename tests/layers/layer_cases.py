@@ -357,6 +357,11 @@ def quantized():
     operands = integers(np.uint8, 2, 4, 16), Const(integers(np.uint8, 16, 48)), weights(48)
     scalars = Const(0.01), Const(0.004), None, Const(125, np.uint8), Const(128, np.uint8)
     case("QAttention", *operands, *scalars, num_heads=2, **MICROSOFT)
+    tokens, mask = integers(np.int32, 2, 4, low=0, high=9), np.tri(2, 4, 1, np.int32)
+    tables = [Const(integers(np.uint8, *s)) for s in [(9, 8), (6, 8), (2, 8), (8,), (8,)]]
+    steps, zeros = zip(*(grid(0.01 * i, 90 + 9 * i) for i in range(1, 6)), strict=True)
+    operands = tokens, mask, *tables, mask, *steps, *zeros
+    case("QEmbedLayerNormalization", *operands, outputs=2, **MICROSOFT)
     first, second = (image.array, *grid(0.0213, 130)), (integers(np.uint8, 5), *grid(0.0371, 90))
     for op_type, operands, options in [
         ("QLinearAdd", (*first, *second), {}),
@@ -368,6 +373,24 @@ def quantized():
         ("QLinearWhere", (normal(6, 5) > 0, *first, *second), {}),
     ]:
         case(op_type, *operands, *grid(0.0457, 100), **options, **MICROSOFT)
+    steps = integers(np.uint8, 4, 3, 5)
+    case(
+        "QLinearConv",
+        steps[None],
+        *one,
+        Const(integers(np.uint8, 6, 5, 2, 2)),
+        *grid(0.003, 128),
+        *grid(0.07, 110),
+        channels_last=1,
+        **MICROSOFT,
+    )
+    case("TransposeMatMul", normal(2, 3, 4), normal(2, 5, 4), transB=1, alpha=0.5, **MICROSOFT)
+    matrices = (Const(integers(np.int8, 2, depth, 24) // 2) for depth in (7, 6))
+    columns = grid(np.abs(normal(2, 24)) / 300 + 0.002, np.zeros((2, 24)), np.int8)
+    operands = normal(5, 2, 7), *matrices, weights(2, 48), *[None] * 4, *columns, *columns
+    options = {"hidden_size": 6, "direction": "bidirectional", "outputs": 3, **MICROSOFT}
+    # ONNX Runtime rounds the activations to eight bits at each step.
+    case("DynamicQuantizeLSTM", *operands, tolerance=1e-2, **options)
     case("QLinearConcat", *grid(0.0457, 100), *first, *first, axis=-1, **MICROSOFT)
     for bits, zeros in [(4, None), (4, integers(np.uint8, 6, 2)), (4, normal(6, 3)), (8, None)]:
         packed = Const(integers(np.uint8, 6, 3, 2 * bits)), weights(6, 3)

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from layers.layer_cases import CASES
+from layers.layer_cases import CASES, grid, integers
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from onnx_support import check_model, normal, op_model, run_ours
 
@@ -50,3 +51,12 @@ def test_bad_nodes_are_named(op_type, inputs, attributes, message):
     model, feeds = op_model(op_type, *(normal(*shape) for shape in inputs), **attributes)
     with pytest.raises(KilnError, match=f"{op_type}.*{message}"):
         run_ours(model, feeds)
+
+
+@pytest.mark.parametrize("since", [12, 13])
+@pytest.mark.parametrize(("dtype", "zero"), [(np.uint8, 0), (np.int8, -128)])
+def test_quantized_softmax(since, dtype, zero):
+    operands = integers(dtype, 4, 3, 5), *grid(0.03, 7, dtype), *grid(1 / 256, zero, dtype)
+    model, feeds = op_model("QLinearSoftmax", *operands, axis=1, domain="com.microsoft")
+    model.graph.node[0].attribute.append(helper.make_attribute("opset", since))
+    check_model(model, feeds)

@@ -154,6 +154,21 @@ def test_attention_keeps_a_fully_masked_row(hidden, path):
     assert "Softmax" in op_types(saved(model, path, feeds, opset=17))
 
 
+@pytest.mark.parametrize(("dtype", "opset"), [(np.int8, 20), (np.uint8, 23)])
+def test_quantized_activations_load_with_default_optimizations(dtype, opset, path):
+    import onnxruntime
+
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["q"]),
+        helper.make_node("DequantizeLinear", ["q", "scale", "zero"], ["real"]),
+        helper.make_node("MaxPool", ["real"], ["y"], kernel_shape=[2, 2]),
+    ]
+    inputs = {"x": normal(1, 2, 4, 4), "scale": Const(0.1), "zero": Const(3, dtype)}
+    model, feeds = make_model(nodes, inputs, ["y"])
+    assert saved(model, path, feeds).opset_import[0].version == opset
+    assert_same(onnxruntime.InferenceSession(path).run(None, feeds), run_ort(model, feeds))
+
+
 def test_custom_op_passes_through(path):
     model = parse_model("""g (float[n, 2] x) => (float[n, 2] y) {
         y = local.Twist<turns = 3, style = "left", weights = [0.5, 2.0]>(x)

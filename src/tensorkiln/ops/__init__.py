@@ -106,4 +106,5 @@ from tensorkiln.ops.sources import (
     read_sizes as read_sizes,
     sizes as sizes,
 )
+from tensorkiln.ops.stretching import stretch as stretch
 from tensorkiln.ops.transposed_conv import conv_transpose as conv_transpose

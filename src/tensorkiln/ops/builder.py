@@ -34,8 +34,9 @@ from tensorkiln.ops import (
     products,
     reduction,
     sources,
+    stretching,
 )
-from tensorkiln.ops.emitter import Emitter
+from tensorkiln.ops.emitter import Assumption, Emitter
 
 Operand: TypeAlias = Value | Expr | float
 Pads: TypeAlias = Sequence[tuple[Dim, Dim]]
@@ -129,15 +130,33 @@ class Builder(Emitter):
     def broadcast_shape(self, *shapes: Sequence[Dim]) -> Shape:
         """A symbolic size is taken not to stretch: `align` checks that it equals the others.
 
-        One that is `varying` does stretch where it turns out to be one.
+        One that is `varying` does stretch where it turns out to be one, and so do the others
+        with `exact_broadcasting`.
         """
         rank = max(map(len, shapes))
         columns = zip(*((1,) * (rank - len(s)) + tuple(s) for s in shapes), strict=True)
-        return tuple(_plainest([size for size in sizes if size != 1] or [1]) for sizes in columns)
+        return tuple(map(self._broadcast_size, columns))
+
+    def _broadcast_size(self, sizes: Sequence[Dim]) -> Dim:
+        long = [size for size in sizes if size != 1] or [1]
+        if len(set(long)) == 1:
+            return long[0]
+        long = [size for size in long if not dims.at_least(1, size)] or long
+        if not self.exact_broadcasting:
+            return _plainest(long)
+        joint = stretching.joint_size(long)
+        return _plainest([s for s in long if not stretching.is_free(s)]) if joint is None else joint
 
     def align(self, *values: Value) -> list[Value]:
         """The values as operands of an elementwise op."""
         shape = self.broadcast_shape(*(x.shape for x in values))
+        if self.exact_broadcasting:
+            # Scores that stretched to their mask would no longer be those of an attention.
+            for x in (x for x in values if x.rank == len(shape) and _is_scores(x)):
+                shape = tuple(
+                    full if size == 1 or isinstance(full, int) else size
+                    for size, full in zip(x.shape, shape, strict=True)
+                )
         return [self._stretchable(x, shape) if x.rank else x for x in values]
 
     def _stretchable(self, x: Value, shape: Shape) -> Value:
@@ -145,16 +164,38 @@ class Builder(Emitter):
             return x
         for axis in range(-min(x.rank, len(shape)), 0):
             size, full = x.shape[axis], shape[axis]
-            if size != full and not self.varying.isdisjoint(dims.symbols(size)):
-                self.require_equal((size - 1) * (size - full), 0, f"{size} is neither 1 nor {full}")
-                x = self.gather(x, self.minimum(self.iota(full), size - 1), x.rank + axis)
-        own = (1,) * (len(shape) - x.rank) + x.shape
+            if size == full or isinstance(size, int):
+                continue
+            # A slice such as `[1:2]` is there to stretch, though it would be empty on a short axis.
+            single = dims.at_least(1, size) and not dims.at_least(1, full)
+            if not self.varying.isdisjoint(size.symbols) or (single and "?" in str(size)):
+                x = self.stretch_axis(x, x.rank + axis, full)
+            elif single and not self.exact_broadcasting:
+                self.require_equal(size, 1, Assumption(f"{size} was taken to be 1"))
+                x = self.emit(movement.reshape, x, shape=[*x.shape[:axis], 1, *x.shape[axis:][1:]])
         message = f"{format_shape(x.shape)} does not broadcast to {format_shape(shape)}"
+        if self.exact_broadcasting and x.rank <= len(shape):
+            x = self._stretched(x, shape[len(shape) - x.rank :], message)
+        own = (1,) * (len(shape) - x.rank) + x.shape
         self.require_equal(len(own), len(shape), message)
         wanted = tuple(1 if a == 1 else b for a, b in zip(own, shape, strict=True))
         for size, other in zip(own, wanted, strict=True):
-            self.require_equal(size, other, message)
+            self.require_equal(size, other, Assumption(message))
         return x if wanted == x.shape else self.emit(movement.reshape, x, shape=wanted)
+
+    def stretch_axis(self, x: Value, axis: int, full: Dim) -> Value:
+        size = x.shape[axis]
+        self.require_equal((size - 1) * (size - full), 0, f"{size} is neither 1 nor {full}")
+        return self.gather(x, self.minimum(self.iota(full), size - 1), axis)
+
+    def _stretched(self, x: Value, shape: Shape, message: str) -> Value:
+        wanted = list(x.shape)
+        for axis, (size, full) in enumerate(zip(x.shape, shape, strict=True)):
+            if not isinstance(size, int):
+                wanted[axis] = full
+                if stretching.joint_size([size, full]) != full:
+                    self.require_equal((size - 1) * (size - full), 0, Assumption(message))
+        return x if tuple(wanted) == x.shape else self.emit(stretching.stretch, x, shape=wanted)
 
     def broadcast(self, x: Value, shape: Sequence[Dim]) -> Value:
         x = self._stretchable(x, tuple(shape)) if x.rank else x
@@ -389,6 +430,16 @@ class Builder(Emitter):
         assert op.kind.decompose is not None
         results = op.kind.decompose(op, self)
         return [results] if isinstance(results, Value) else results
+
+
+def _is_scores(x: Value, steps: int = 4) -> bool:
+    """Whether `x` is a product of batches of matrices, or a few elementwise ops past one."""
+    if x.op is None or not steps:
+        return False
+    if x.op.kind is products.matmul:
+        return x.op.operands[1].rank > 2
+    same = (y for y in x.op.operands if y.shape == x.shape)
+    return x.op.kind.elementwise and any(_is_scores(y, steps - 1) for y in same)
 
 
 def _plainest(sizes: Sequence[Dim]) -> Dim:

@@ -18,6 +18,10 @@ _fresh_numbers = itertools.count()
 _DEEPEST_SIZE_FORMULA = 12
 
 
+class Assumption(str):
+    """The message of a check that inputs may fail though they are valid for the source."""
+
+
 class Emitter:
     """Appends typed ops to `region`, folding those whose results are already known.
 
@@ -29,6 +33,7 @@ class Emitter:
         self.origin: str | None = None
         self.device: str | None = None
         self.varying: set[Symbol] = set()
+        self.exact_broadcasting = False
         self._enclosing: list[Region] = []
 
     @property
@@ -132,7 +137,7 @@ class Emitter:
         """Fails now if the sizes cannot be equal, and at run time if they turn out not to be."""
         if a == b:
             return
-        message = f"{self.origin}: {message}" if self.origin else message
+        message = type(message)(f"{self.origin}: {message}") if self.origin else message
         if dims.differ(a, b):
             raise ShapeError(message)
         if not any({a, b} == {check.left, check.right} for check in self.region.checks):

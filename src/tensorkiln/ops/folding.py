@@ -15,6 +15,7 @@ from tensorkiln.ops import elementwise as ew, indexing, movement, reduction, sou
 
 # A result up to this many elements is always worth storing.
 SMALL = 1024
+_MOST_EXTREMES = 4
 _FEW = 16
 _SYMBOLIC_DTYPES = (I64, I32, BOOL)
 
@@ -151,6 +152,9 @@ def symbolic_result(op: Op, arrays: list[Array]) -> Array | None:
 
 def _symbolic_result(op: Op, arrays: list[Array]) -> Any:
     rules = _ON_BOOLS if op.result.dtype == BOOL else _ON_INTEGERS
+    # Proving the sign of a formula takes time that is exponential in its minima and maxima.
+    if op.kind is ew.abs_ and any(_extremes(item) > _MOST_EXTREMES for item in arrays[0].flat):
+        return None
     if op.kind in rules:
         return np.frompyfunc(rules[op.kind], len(arrays), 1)(*arrays)
     if op.kind is ew.cast and op.dtype == BOOL:
@@ -168,6 +172,10 @@ def _symbolic_result(op: Op, arrays: list[Array]) -> Any:
         combine = np.frompyfunc(rules[_COMBINERS[op.combine]], 2, 1)
         return combine.reduce(arrays[0], op.axes[0], keepdims=op.keepdims)
     return None
+
+
+def _extremes(item: Dim) -> int:
+    return sum(map(str(item).count, ("min(", "max(")))
 
 
 def _fits(item: Dim, dtype: Any) -> bool:

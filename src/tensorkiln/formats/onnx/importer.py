@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -29,6 +31,17 @@ from tensorkiln.ops.custom import CustomCall, CustomRule, emit_custom, qualified
 
 _DEEPEST_CALL = 64
 _DEEPEST_TRIAL = 3
+_exact = ContextVar("exact_broadcasting", default=False)
+
+
+@contextmanager
+def exact_broadcasting() -> Iterator[None]:
+    """Models that are read meanwhile, through whatever wraps `reread`, let free sizes stretch."""
+    token = _exact.set(True)
+    try:
+        yield
+    finally:
+        _exact.reset(token)
 
 
 @dataclass
@@ -61,6 +74,7 @@ class Importer:
     def __init__(self, model: SourceModel, custom: Mapping[str, CustomRule]) -> None:
         self.model, self.custom = model, custom
         self.b = Builder()
+        self.b.exact_broadcasting = _exact.get()
         self.narrow: dict[Value, DType] = {}
         self.counters: dict[Symbol, Value] = {}
         self._trials = 0

@@ -14,10 +14,12 @@ from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.onnx import needs, rules, tensors
 from tensorkiln.formats.onnx.source import SourceNode
 from tensorkiln.ir import Array, Dim, DType, Value, dims
+from tensorkiln.ops.emitter import Assumption
 
 if TYPE_CHECKING:
     from tensorkiln.formats.onnx.importer import Importer, Scope
 
+_REMOTE = 10**6
 _REQUIRED: Any = object()
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -185,7 +187,10 @@ class Node:
         if dims.at_least(b, a + 1) or not self.importer.can_reread(a, b):
             return False
         with self.importer.b.within(self.importer.b.open_regions[0]):
-            self.importer.b.require_at_least(a, b, f"{a} was taken to be at least {b}")
+            message = f"{a} was taken to be at least {b}"
+            # A written file does not spend nodes on testing a limit of millions.
+            remote = isinstance(a, int) and a >= _REMOTE
+            self.importer.b.require_at_least(a, b, message if remote else Assumption(message))
         return True
 
     def error(self, message: str) -> ModelError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tensorkiln.formats.onnx.writing import (  # noqa: F401  (each enters its ru
     attention,
     control,
     elementwise,
+    guards,
     layers,
     movement,
     norms,
@@ -27,6 +29,7 @@ from tensorkiln.formats.onnx.writing.storage import store
 from tensorkiln.formats.onnx.writing.writer import RULES, NeedsOpset, Writer
 from tensorkiln.ir import Module, Op, TensorType, Value, dims
 from tensorkiln.ir.traverse import copy_region
+from tensorkiln.ir.types import I8
 from tensorkiln.passes.decompose import decompose
 
 OLDEST_OPSET = 11
@@ -43,8 +46,8 @@ def write(module: Module, path: Path, *, opset: int | None = None) -> None:
         raise UnsupportedError(
             f"cannot write {path} at opset {opset!r}: choose one from {OLDEST_OPSET} to {newest}"
         )
-    held_back = any(op.kind in _RUN_UNTIL_21 for op in module.body.walk())
-    chosen = opset or (21 if held_back else DEFAULT_OPSET)
+    module = guards.with_fewer_assumptions(module)
+    chosen = opset or _default_opset(list(module.body.walk()))
     while True:
         try:
             graph = _graph(module, chosen)
@@ -62,6 +65,13 @@ def write(module: Module, path: Path, *, opset: int | None = None) -> None:
     store(model, serializer.initializers(), path)
 
 
+def _default_opset(used: Sequence[Op]) -> int:
+    # From opset 21, ONNX Runtime's optimizer breaks int8 activations as it turns them to uint8.
+    if any(op.kind is ops.quantize and op.result.dtype == I8 for op in used):
+        return 21 if any(map(quantized.needs_opset_21, used)) else 20
+    return 21 if any(op.kind in _RUN_UNTIL_21 for op in used) else DEFAULT_OPSET
+
+
 def _graph(module: Module, opset: int) -> Graph:
     def has_form(op: Op) -> bool:
         return any(rule.when(op, opset) for rule in RULES.get(op.kind, ()))
@@ -74,7 +84,8 @@ def _graph(module: Module, opset: int) -> Graph:
     w.define(body.params, [tensor for tensor, _ in w.graph.inputs], None)
     w.write_ops(body)
     named = list(zip(module.output_names, body.results, strict=True))
-    control.add_outputs(w, [(w.tensor(x), x.type) for name, x in named if name not in inputs])
+    results = [(w.tensor(x), x.type) for name, x in named if name not in inputs]
+    control.add_outputs(w, guards.guarded(w, body, results))
     made = iter(w.graph.outputs)
     w.graph.outputs = [inputs.get(name) or next(made) for name, _ in named]
     w.graph.prune(set())

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 
 from tensorkiln import ops
 from tensorkiln.formats.onnx.node import Node
-from tensorkiln.formats.onnx.rules.microsoft import oriented, plus, reads_microsoft
+from tensorkiln.formats.onnx.rules.microsoft import (
+    embed_layer_norm,
+    oriented,
+    plus,
+    reads_microsoft,
+)
 from tensorkiln.formats.onnx.rules.pooling import average_pool, global_average_pool
 from tensorkiln.formats.onnx.rules.quantized import (
     by_blocks,
@@ -140,6 +145,17 @@ def dynamic_lstm(
         return b.swap_axes(b.emit(ops.dequantize, matrix, *shaped), 1, 2)
 
     return lstm(node, b, x, real(weights, *rest[5:7]), real(recurrence, *rest[7:]), *rest[:5])
+
+
+@reads_microsoft("QEmbedLayerNormalization")
+def quantized_embedding(
+    node: Node, b: Builder, tokens: Value, segments: Value | None = None, *rest: Value | None
+) -> list[Value]:
+    """Three tables, a scale and a shift; the mask; then the steps and the zeros of those five."""
+    grids = zip(rest[:5], rest[6:11], rest[11:], strict=True)
+    words, by_place, by_segment, scale, shift = (x and _real(b, x, *grid) for x, *grid in grids)
+    tables = words, by_place, by_segment
+    return embed_layer_norm(node, b, tokens, segments, *tables, scale, shift, rest[5])
 
 
 def _unpacked(node: Node, b: Builder, packed: Value, count: Dim) -> Value:

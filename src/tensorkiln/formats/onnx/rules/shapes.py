@@ -9,6 +9,8 @@ from tensorkiln.formats.onnx.node import Node, reads
 from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import format_shape
 from tensorkiln.ops import Builder
+from tensorkiln.ops.emitter import Assumption
+from tensorkiln.ops.stretching import joint_size
 
 
 @reads("Identity", containers=True, narrow=True)
@@ -49,7 +51,10 @@ def _reshape(node: Node, b: Builder, x: Value, request: Sequence[Dim]) -> Value:
             if special:
                 size = dims.maximum(size, dims.equal(size, 0) * x.shape[axis])
             else:
-                b.require_at_least(size, dims.minimum(x.shape[axis], 1), message)
+                # A size of `x` itself is zero only if there is nothing to reshape.
+                foreign = not dims.symbols(size) <= dims.symbols(*x.shape)
+                why = Assumption(message) if foreign else message
+                b.require_at_least(size, dims.minimum(x.shape[axis], 1), why)
         sizes.append(dims.maximum(size, 0) if special else size)
     b.require_at_least(1, dims.total(inferred), message)
     if any(flag != 0 for flag in inferred):
@@ -84,7 +89,7 @@ def squeeze(node: Node, b: Builder, x: Value, axes: Value | None = None) -> Valu
     for size in x.shape:
         if not isinstance(size, int):
             message = f"with no axes given, the rank depends on whether {size} is 1"
-            b.require_equal(dims.equal(size, 1), 0, message)
+            b.require_equal(dims.equal(size, 1), 0, Assumption(message))
     return b.reshape(x, [size for size in x.shape if size != 1])
 
 
@@ -116,8 +121,11 @@ def expand(node: Node, b: Builder, x: Value, shape: Value) -> Value:
     for axis, (size, wanted) in enumerate(zip(own, request, strict=True)):
         if size == 1 or wanted in (1, size):
             result.append(wanted if size == 1 else size)
+        elif b.exact_broadcasting and (joint := joint_size([size, wanted])) is not None:
+            result.append(joint)
         elif isinstance(size, int) or node.importer.can_reread(size, wanted):
-            b.require_equal((wanted - 1) * (wanted - size), 0, message)
+            why = message if isinstance(size, int) else Assumption(message)
+            b.require_equal((wanted - 1) * (wanted - size), 0, why)
             result.append(wanted if isinstance(wanted, int) else size)
         else:
             # Data decides whether this axis stretches.

@@ -12,12 +12,21 @@ from tensorkiln.formats.onnx.writing.graph import Tensor
 from tensorkiln.formats.onnx.writing.movement import reshaped
 from tensorkiln.formats.onnx.writing.writer import Writer, writes
 from tensorkiln.ir import Op, Shape, Value, dims
-from tensorkiln.ir.types import BOOL, F16, F32
+from tensorkiln.ir.types import BOOL, F16, F32, FLOATS
 
 _SWAP = (0, 2, 1, 3)
 _LOWEST = float(np.finfo(np.float32).min)
 # Adding this to any score that a model computes gives this again.
 _ABSORBING = -1e30
+_COPYING = (
+    ops.reshape,
+    ops.transpose,
+    ops.broadcast,
+    ops.stretch,
+    ops.slice_,
+    ops.gather,
+    ops.cast,
+)
 
 
 def _four_axes(shape: Shape) -> Shape:
@@ -81,6 +90,45 @@ def _mask(w: Writer, op: Op) -> Tensor | None:
     return w.node("Expand", total, w.sizes.vector(missing))
 
 
+def _magnitude(x: Value, steps: int = 8) -> float:
+    """A bound on a mask that is built from flags and constants. Integers are taken for flags."""
+    if x.dtype not in FLOATS:
+        return 1
+    if x.constant is not None:
+        return max(-float(x.constant.min(initial=0)), float(x.constant.max(initial=0)))
+    if (op := x.op) is None or not steps:
+        return math.inf
+    parts = [_magnitude(y, steps - 1) for y in op.operands]
+    if op.kind in (*_COPYING, ops.select, ops.concat, ops.maximum, ops.minimum):
+        bound = max(parts)
+    elif op.kind is ops.mul and math.inf not in parts:
+        bound = math.prod(parts)
+    elif op.kind in (ops.add, ops.sub):
+        # One minus a flag is a flag.
+        bound = 1 if op.kind is ops.sub and parts == [1, 1] else sum(parts)
+    else:
+        return math.inf
+    return bound if bound <= -_LOWEST else math.inf
+
+
+def _hides_a_row(op: Op, mask: Value) -> bool:
+    if mask.constant is None or len(op.operands) > 4:
+        return op.fill == -math.inf if mask.dtype == BOOL else _magnitude(mask) == math.inf
+    hidden = np.where(mask.constant, 0, op.fill) if mask.dtype == BOOL else mask.constant
+    return bool(np.atleast_1d(hidden == -math.inf).all(-1).any())
+
+
+def _lost_rows(w: Writer, op: Op, mask: Tensor | None) -> Tensor | None:
+    """NaN for each row of minus infinity, as Softmax has it. ONNX's Attention gives zeros there."""
+    if mask is None or op.nan_to_zero or not any(_hides_a_row(op, x) for x in op.operands[3:]):
+        return None
+    dtype = op.result.dtype
+    if mask.dtype == BOOL:
+        mask = w.compute("Where", mask, w.constant(0, dtype), w.constant(-math.inf, dtype))
+    largest = w.with_axes("ReduceMax", mask, [-1], keepdims=1)
+    return w.node("Sub", largest, largest)
+
+
 def _ungrouped(w: Writer, x: Value) -> Tensor:
     source = op.operands[0] if x.rank != 4 and (op := x.producer(ops.reshape)) else x
     return reshaped(w, source, source.shape, _four_axes(x.shape))
@@ -89,7 +137,9 @@ def _ungrouped(w: Writer, x: Value) -> Tensor:
 @writes(ops.attention, when=_has_attention)
 def attention(w: Writer, op: Op) -> Tensor:
     operands = [_ungrouped(w, x) for x in op.operands[:3]]
-    result = w.node("Attention", *operands, _mask(w, op), scale=op.scale)
+    result = w.node("Attention", *operands, mask := _mask(w, op), scale=op.scale)
+    if lost := _lost_rows(w, op, mask):
+        result = w.node("Add", result, lost)
     return reshaped(w, result, _four_axes(op.result.shape), op.result.shape)
 
 
@@ -115,5 +165,11 @@ def attention_with_heads(w: Writer, op: Op) -> Tensor | None:
     if not (all(operands) and isinstance(heads, int)):
         return None
     attributes = {"scale": inner.scale, "q_num_heads": heads, "kv_num_heads": heads}
-    result = w.node("Attention", *operands, _mask(w, inner), **attributes)
+    result = w.node("Attention", *operands, mask := _mask(w, inner), **attributes)
+    if lost := _lost_rows(w, inner, mask):
+        if any(x.rank and x.shape[1] != 1 for x in inner.operands[3:]):
+            return None
+        result = w.node(
+            "Add", result, w.with_axes("Squeeze", w.node("Expand", lost, w.ints([1] * 4)), [1])
+        )
     return reshaped(w, result, (batch, positions, heads * depth), op.shape)

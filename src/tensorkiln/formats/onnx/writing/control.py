@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln import ops
 from tensorkiln.formats.onnx.writing.graph import Graph, Node, Tensor
+from tensorkiln.formats.onnx.writing.guards import guarded
 from tensorkiln.formats.onnx.writing.writer import Input, Writer, writes
 from tensorkiln.ir import ListType, Op, Region, Type, Value, dims
 from tensorkiln.ir.types import BOOL, F32, F64, I32, I64
@@ -34,7 +35,7 @@ def _input(graph: Graph, type: Type) -> Tensor:
 
 def _results(w: Writer, region: Region) -> list[tuple[Tensor, Type]]:
     w.write_ops(region)
-    return [(w.tensor(value), value.type) for value in region.results]
+    return guarded(w, region, [(w.tensor(value), value.type) for value in region.results])
 
 
 def _need_sequences(w: Writer, op: Op) -> None:

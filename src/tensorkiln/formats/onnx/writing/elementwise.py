@@ -12,6 +12,7 @@ from tensorkiln.formats.onnx.writing.graph import Tensor, element_type
 from tensorkiln.formats.onnx.writing.writer import Writer, writes
 from tensorkiln.ir import DType, Op, Value
 from tensorkiln.ir.types import BOOL, F16, F32, F64, FLOATS
+from tensorkiln.ops.stretching import joint_size
 from tensorkiln.passes.matching import either_order, rounds_to, scalar
 
 _SAME_NAMES = "neg abs sign floor ceil round sqrt exp log tanh erf sin cos tan asin acos atan sinh"
@@ -41,8 +42,22 @@ def without_leading_ones(w: Writer, value: Value) -> tuple[Tensor, int]:
     return w.tensor(value), value.rank
 
 
+def _unstretched(values: Sequence[Value]) -> Sequence[Value]:
+    """Without the `stretch` ops, if ONNX's own broadcasting does all that they do."""
+    bare = [op.operands[0] if (op := x.producer(ops.stretch)) else x for x in values]
+    if bare == list(values) or len({x.rank for x in values} - {0}) > 1:
+        return values
+    before, after = (zip(*(x.shape for x in xs if x.rank), strict=True) for xs in (bare, values))
+    for sizes, stretched in zip(before, after, strict=True):
+        full = next((size for size in stretched if size != 1), 1)
+        if full not in sizes and joint_size(sizes) != full:
+            return values
+    return bare
+
+
 def stretching(w: Writer, values: Sequence[Value]) -> list[Tensor]:
     """Operands that broadcast as these do."""
+    values = _unstretched(values)
     rank = max(value.rank for value in values)
     lean = [without_leading_ones(w, value) for value in values]
     tensors = [tensor for tensor, _ in lean]

@@ -130,6 +130,15 @@ def broadcast(w: Writer, op: Op) -> Tensor:
     return w.node("Expand", without_leading_ones(w, x)[0], w.sizes.vector(stretched))
 
 
+@writes(ops.stretch)
+def stretch(w: Writer, op: Op) -> Tensor:
+    (x,) = op.operands
+    if x.shape == op.shape:
+        return w.tensor(x)
+    wanted = [1 if own == size else size for own, size in zip(x.shape, op.shape, strict=True)]
+    return w.node("Expand", x, w.sizes.vector(wanted))
+
+
 def _cut_axes(op: Op) -> list[int]:
     ranges = zip(op.starts, op.steps, op.shape, op.operands[0].shape, strict=True)
     return [axis for axis, (*own, size) in enumerate(ranges) if own != [0, 1, size]]

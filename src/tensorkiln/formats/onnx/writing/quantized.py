@@ -49,6 +49,11 @@ def _has_linear(op: Op, opset: int) -> bool:
     return all(needed and opset >= needed for needed in needs)
 
 
+def needs_opset_21(op: Op) -> bool:
+    linear = op.kind in (ops.quantize, ops.dequantize)
+    return linear and _has_linear(op, 21) and not _has_linear(op, 20)
+
+
 def _spread(w: Writer, value: Value, grid: Shape, shape: Shape) -> Tensor:
     """A scale or zero point that has every size of `grid`, in this shape."""
     if value.constant is not None and isinstance(dims.product(grid), int):
