@@ -89,10 +89,12 @@ def write(module: Module, path: Path, request: Request) -> Written:
 
 def _write_onnx(module: Module, path: Path, request: Request) -> Written:
     from tensorkiln.formats.onnx.write import write
+    from tensorkiln.formats.tflite.unsigned import use_unsigned_grids
     from tensorkiln.passes.layout import assign_layout
 
     if any(op.attrs.get("channels_last") for op in module.body.walk()):
         assign_layout(module.body, channels_last=False)
+    use_unsigned_grids(module)
     write(module, path, opset=request.opset)
     return Written()
 
