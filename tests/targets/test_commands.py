@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from onnx_support import normal, parse_model, run_ort
+from onnx_support import Const, make_model, normal, parse_model, run_ort
 
 import tensorkiln as tk
 from tensorkiln import pipeline
@@ -90,6 +90,26 @@ def test_a_mismatch_names_the_first_tensor_and_leaves_no_file(kiln, monkeypatch)
     assert [path.name for path in Path().iterdir()] == ["m.onnx"]
 
 
+def test_the_first_tensor_is_found_in_another_layout(kiln, monkeypatch):
+    def spoiled(*arguments, lower=writer.lower, **options):
+        model = lower(*arguments, **options)
+        weights = [op for op in model.main.operators if op.name == "CONV_2D"][1].inputs[1]
+        weights.data = -weights.data
+        return model
+
+    monkeypatch.setattr(writer, "lower", spoiled)
+    nodes = [
+        onnx.helper.make_node(op, operands.split(), [name])
+        for name, op, operands in [
+            *(("a", "Conv", "x w"), ("b", "Sigmoid", "a"), ("c", "Conv", "b v")),
+            *(("d", "Tanh", "c"), ("y", "Conv", "d w")),
+        ]
+    ]
+    weights = {name: Const(normal(4, 4, 1, 1, seed=at)) for at, name in enumerate("wv")}
+    onnx.save(make_model(nodes, {"x": normal(1, 4, 4, 4), **weights}, ["y"])[0], "m.onnx")
+    assert "tensor that differs is 'c'" in kiln("convert m.onnx -o m.tflite").err
+
+
 def test_a_mismatch_in_onnx_names_the_first_tensor(kiln, monkeypatch):
     wrong = tk.load(parse_model(CHAIN.replace("Sin", "Cos")))._module
     monkeypatch.setattr(pipeline, "for_export", lambda *_: copy_module(wrong))
@@ -106,8 +126,14 @@ def test_inspect_lists_the_signature_and_the_ops(kiln):
     report = kiln("inspect m.tflite --json").json
     assert report["signatures"] == ["serving_default"] and report["ops"]["SIN"] == 1
     assert [output["name"] for output in report["outputs"]] == ["y", "first"]
-    assert "--shape fixes" in kiln("inspect m.tflite --target gpu").out
-    assert "rejects 0 of 3 ops (0.00%)" in kiln("inspect m.tflite --target gpu --shape x=1x3").out
+    Path("fixed.toml").write_text(
+        'version = 1\n[[accept]]\nops = ["ADD", "EXP", "SIN"]\ndynamic_shapes = false'
+    )
+    assert "--shape fixes" in kiln("inspect m.tflite --target fixed.toml").out
+    assert (
+        "rejects 0 of 3 ops (0.00%)"
+        in kiln("inspect m.tflite --target fixed.toml --shape x=1x3").out
+    )
 
 
 def test_a_target_is_reported_enforced_and_split_for(kiln):
@@ -171,6 +197,12 @@ def test_a_truncated_file_gets_one_line(kiln, command):
     Path("cut.tflite").write_bytes(Path("whole.tflite").read_bytes()[:900])
     outcome = kiln(f"{command} cut.tflite")
     assert outcome.code == 1 and "cut.tflite" in outcome.err and "\n" not in outcome.err
+
+
+@pytest.mark.parametrize("name", ["hello_world_int8", "kws_int8", "ad01_int8", "vww_96_int8"])
+def test_micro_accepts_models_that_were_published_for_it(kiln, test_data, name):
+    report = kiln("inspect --target micro --json", test_data / f"models/tflite/{name}.tflite").json
+    assert report["target"]["rejected"] == []
 
 
 @pytest.mark.parametrize("name", ["kws_int8", "mnist_lstm_float"])

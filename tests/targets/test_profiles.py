@@ -83,6 +83,7 @@ def test_a_profile_extends_a_built_in_one(profile):
     [
         (ADD, "must begin with version = 1"),
         ("version = 2\nnew_key = 1", "its version is 2"),
+        ('version = "1"', "without quotes"),
         ("version = 1", "accepts nothing"),
         ("version = 1\nops = [", "not valid TOML"),
         ("version = 1\nfalback = true", "no key 'falback'. Did you mean 'fallback'?"),

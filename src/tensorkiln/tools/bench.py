@@ -26,13 +26,13 @@ from tensorkiln.tools.samples import run_on_samples
 _PACKAGES = {"litert": "ai_edge_litert"}
 
 
-def installed_peers(names: Sequence[str], model: Path) -> list[str]:
+def installed_peers(names: Sequence[str], model: Path | None = None) -> list[str]:
     """The name "all" stands for every peer of the model's format that is installed."""
     if not names:
         return []
-    peers = TFLITE_PEERS if is_tflite(model) else PEERS
+    peers = TFLITE_PEERS if model and is_tflite(model) else PEERS
     if foreign := [name for name in names if name not in (*peers, "all")]:
-        raise KilnError(f"--against {foreign[0]} is not for {model}: use {' or '.join(peers)}")
+        raise KilnError(f"--against {foreign[0]} is for another format: use {' or '.join(peers)}")
     installed = [peer for peer in peers if importlib.util.find_spec(_PACKAGES.get(peer, peer))]
     missing = [name for name in names if name not in (*installed, "all")]
     if missing or not installed:

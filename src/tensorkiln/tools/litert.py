@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -52,8 +53,14 @@ class LiteRT(contextlib.AbstractContextManager["LiteRT"]):
     def _call(self, function: Callable[..., Arrays], *arguments: Any) -> Arrays:
         context = multiprocessing.get_context("spawn")
         self._pool = self._pool or ProcessPoolExecutor(1, context, initializer=_silence)
+        worker = self._pool.submit(os.getpid).result()
         try:
             return self._pool.submit(function, *arguments).result()
+        except (KeyboardInterrupt, SystemExit):
+            # A kernel heeds no interrupt, and a model's loop may never end.
+            with contextlib.suppress(OSError):
+                os.kill(worker, signal.SIGTERM)
+            raise
         except BrokenProcessPool:
             self.__exit__()
             raise LiteRTError("it crashed") from None

@@ -51,7 +51,7 @@ def _table_of(kind: _Kind, description: str, keys: str) -> _Kind:
 
 
 _FLAG = _Kind("true or false", lambda item: type(item) is bool)
-_COUNT = _Kind("a whole number, 0 or more", lambda item: type(item) is int and item >= 0)
+_COUNT = _Kind("a whole number without quotes", lambda item: type(item) is int and item >= 0)
 _TEXT = _Kind("text in quotes", lambda item: type(item) is str and bool(item.strip()))
 _TABLE = _Kind("a table", lambda item: type(item) is dict)
 _NUMBER = _Kind("", lambda item: type(item) in (int, float))
@@ -111,6 +111,7 @@ def load_profile(target: str | os.PathLike[str]) -> Profile:
 def _profile(document: Mapping[str, Any], stem: str) -> Profile:
     if "version" not in document:
         raise ProfileError(f"it must begin with version = {VERSION}")
+    _check_table({"version": document["version"]}, _TOP_KEYS, "")
     if document["version"] != VERSION:
         raise ProfileError(
             f"its version is {document['version']!r}, but this tensorkiln reads version {VERSION}"
