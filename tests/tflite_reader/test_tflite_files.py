@@ -249,3 +249,14 @@ def test_the_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert.schema_py_generated", None)
     with pytest.raises(tk.KilnError, match=r"`tflite` extra: pip install"):
         tk.load(path)
+
+
+def test_nested_size_arithmetic_loads(tmp_path):
+    """Each slice of an open size adds clamps, which must not swamp the prover."""
+    x, ops = floats(40, fields={"shapeSignature": [-1]}), []
+    for step in (1, -1, 2, 1, -1):
+        bounds = [const([n]) for n in ((1, -1, step) if step > 0 else (-2, 0, step))]
+        ops.append(
+            op("STRIDED_SLICE", [ops[-1][2][0] if ops else x, *bounds], [T()], "StridedSlice")
+        )
+    check(tmp_path, graph(ops))

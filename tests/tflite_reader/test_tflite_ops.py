@@ -21,6 +21,7 @@ from tflite_reader.tflite_models import (
 import tensorkiln as tk
 
 FIRSTS = [key for key in CASES if key.endswith("-0")]
+PRODUCTS = [key for key in CASES if key.startswith(("FULLY", "BATCH_MATMUL", "CONV_2D"))]
 
 
 @pytest.mark.parametrize("key", CASES)
@@ -37,7 +38,7 @@ def test_op_agrees_natively(tmp_path, key):
     check(tmp_path, subgraph, backend="cpu", **limits)
 
 
-@pytest.mark.parametrize("key", FIRSTS)
+@pytest.mark.parametrize("key", sorted({*FIRSTS, *PRODUCTS}))
 def test_op_agrees_in_onnx_runtime(tmp_path, key):
     subgraph, limits = CASES[key]
     path, arrays = write(tmp_path, subgraph), [x.data for x in subgraph[1]]

@@ -282,7 +282,8 @@ for major, coupled, peepholes, projected, normed in [
         **clips,
     )
     case("LSTM", [floats(2, 4), *own], "LSTM", **clips)
-for major, merged, linked in [(False, True, None), (True, False, True), (True, False, False)]:
+# LiteRT's answers vary from run to run where a batch-major LSTM's outputs are merged.
+for major, merged, linked in [(False, False, None), (True, True, True), (True, False, False)]:
     shape = (6, 2, 4) if major else (2, 6, 4)
     extra, out = None if linked is None else floats(*shape), ["float32"] * (2 - merged)
     fields = {"timeMajor": major, "mergeOutputs": merged, "limits": REPEATED, **act(TANH)}

@@ -216,12 +216,16 @@ def _nonnegative(dim: Dim, depth: int, tried: dict[tuple[Dim, int], bool]) -> bo
     if low >= 0 or high < 0 or depth == 0 or not isinstance(dim, Expr):
         return low >= 0
     if (dim, depth) not in tried:
+        if len(tried) > _MOST_STEPS:
+            return False
         # A search that fails takes exponential time, and most that would have a counterexample.
         refuted = any(_sample(dim, *point) < 0 for point in _SAMPLE_POINTS)
         tried[dim, depth] = not refuted and _bounded_by_parts(dim, depth, tried)
     return tried[dim, depth]
 
 
+# Giving up is safe: what is not proved is checked when the program runs.
+_MOST_STEPS = 1000
 _SAMPLE_POINTS = ((0, 0), (1, 0), (3, 0), (1009, 0), (1009, 1009), (3, 1009))
 
 

@@ -1,7 +1,7 @@
-"""Moving a TFLite model's int8 grids to uint8, for writing as ONNX. No real number changes.
+"""A TFLite model's quantization in the forms that ONNX Runtime runs exactly.
 
 ONNX Runtime multiplies by int8 weights with an instruction that saturates on x86 processors
-without VNNI, and fails to load some int8 graphs from opset 21 on. Its uint8 kernels are exact.
+without VNNI, and fails to load some int8 graphs from opset 21 on. So grids become uint8.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from tensorkiln import ops
 from tensorkiln.ir import Module, Op, Region, Value
 from tensorkiln.ir.traverse import remove_dead_ops
-from tensorkiln.ir.types import I8, I32, U8
+from tensorkiln.ir.types import I8, I16, I32, U8
 from tensorkiln.ops import Builder
 
 _MOVEMENT = (ops.reshape, ops.transpose, ops.broadcast, ops.slice_, ops.concat, ops.pad, ops.gather)
@@ -18,8 +18,32 @@ _MOVEMENT = (ops.reshape, ops.transpose, ops.broadcast, ops.slice_, ops.concat, 
 def use_unsigned_grids(module: Module) -> None:
     """In place, and only for a module read from TFLite. Inputs and outputs keep their dtypes."""
     if "tflite" in module.metadata:
+        _spell_out_inexact(module.body)
         _rewrite(module.body, {})
         remove_dead_ops(module.body)
+
+
+def _spell_out_inexact(region: Region) -> None:
+    """Beside a DequantizeLinear, ONNX Runtime rounds a product's other side to eight bits."""
+    products = (op for op in region.walk() if op.kind is ops.matmul)
+    lone = {op.operands[1] for op in products if not _on_fixed_byte_grid(op.operands[0])}
+    for own in [region, *(nested for op in region.walk() for nested in op.regions)]:
+        b, old, own.ops = Builder(own), own.ops, []
+        for op in old:
+            if op.kind is ops.dequantize and (op.result in lone or op.operands[0].dtype == I16):
+                x, scale, zero_point = op.operands
+                # Built by hand, because the builder would fold weights into four times the bytes.
+                cast = Op(ops.cast, [x], {"dtype": scale.dtype}, origin=op.origin)
+                cast.results = (Value(op.result.type, cast),)
+                own.ops.append(cast)
+                centred = b.sub(cast.result, b.cast(zero_point, scale.dtype))
+                op.kind, op.operands = ops.mul, [centred, scale]
+            own.ops.append(op)
+
+
+def _on_fixed_byte_grid(x: Value) -> bool:
+    op = x.producer(ops.dequantize)
+    return bool(op and op.operands[0].dtype in (I8, U8) and op.operands[1].constant is not None)
 
 
 def _shifted(b: Builder, x: Value) -> Value:
