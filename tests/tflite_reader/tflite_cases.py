@@ -327,3 +327,11 @@ for scale, flag in itertools.product((0.002, channels), (False, True)):
     case("BATCH_MATMUL", inputs, "BatchMatMul", asymmetricQuantizeInputs=flag)
 inputs = [floats(2, 5, 5, 4), grid("int8", (1, 3, 3, 4), channels, axis=3, make=const), weights(4)]
 case("DEPTHWISE_CONV_2D", inputs, "DepthwiseConv2D", depthMultiplier=1, **unit)
+inputs = [floats(2, 8), grid("uint8", (4, 8), 0.002, make=const), weights(4)]
+case("FULLY_CONNECTED", inputs, "FullyConnected")
+case("EMBEDDING_LOOKUP", [fed([2, 0]), grid("uint8", (3, 4), 0.1, make=const)])
+
+inputs = [grid("int8", (2, 4), 0.02, 3), grid("int8", (6, 4), 0.005, make=const)]
+inputs += [grid("int16", (6, 3), 1e-5, make=const), grid("int32", 3, 1e-5 * 2e-4, make=const)]
+inputs += [variable(2, 18, dtype="int16", scale=2e-4)]
+case("SVDF", inputs, "SVDF", on("int8", 0.02, 5), rank=2, **fields)

@@ -14,8 +14,8 @@ from tensorkiln.formats.tflite.source import DECODING_ERRORS, SourceModel, Sourc
 from tensorkiln.formats.tflite.tensors import SourceTensor
 from tensorkiln.ir import Array, TensorType, Value
 from tensorkiln.ir.graph import Needs
-from tensorkiln.ir.types import I8
-from tensorkiln.ops import Builder
+from tensorkiln.ir.types import I8, U8
+from tensorkiln.ops import Builder, dequantize
 from tensorkiln.ops.custom import CustomCall, CustomRule, emit_custom, qualified_name
 
 _DEEPEST_CALL = 32
@@ -140,19 +140,29 @@ class Importer:
             if any(isinstance(x, Complex) for x in inputs):
                 raise node.unsupported("complex operands are not supported")
             pairs = zip(inputs, op.inputs, strict=True)
-            inputs = [tensor and b.widen(real(b, x, tensor)) for x, tensor in pairs]
+            inputs = [tensor and b.widen(_real_operand(node, x, tensor)) for x, tensor in pairs]
         try:
             if rule.moves and any(isinstance(x, Complex) for x in inputs):
                 sides = ([x[i] if isinstance(x, Complex) else x for x in inputs] for i in (0, 1))
                 return list(map(Complex, *(_listed(rule.function(node, b, *s)) for s in sides)))
             results = _listed(rule.function(node, b, *inputs))
-        except (*DECODING_ERRORS, AttributeError) as error:
+        except MemoryError:
+            raise node.error("its sizes are too large to allocate") from None
+        except (*DECODING_ERRORS, AttributeError, StopIteration) as error:
             # Rules take an op's options and ranks to be as LiteRT requires them.
             types = ", ".join(str(x.type) for x in inputs if isinstance(x, Value))
             raise node.error(f"its options do not fit its inputs {types} ({error})") from error
         if rule.stored:
             return results
         return [stored(b, x, tensor) for x, tensor in zip(results, op.outputs, strict=False)]
+
+
+def _real_operand(node: Node, x: Value, tensor: SourceTensor) -> Value:
+    b, grid = node.b, tensor.grid
+    if grid and x.dtype == U8 and node.input(0).type_name == "FLOAT32":
+        # Old converters label dynamic-range weights as uint8, though they are signed.
+        return b.emit(dequantize, b.cast(x, I8), b.constant(grid.scale), b.tensor(0, I8))
+    return real(b, x, tensor)
 
 
 def _listed(found: Any) -> list[Any]:

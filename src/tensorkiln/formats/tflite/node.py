@@ -142,7 +142,10 @@ class Node:
         return options[name]
 
     def activated(self, x: Value) -> Value:
-        apply = self.choice("fusedActivationFunction", "ActivationFunctionType", ACTIVATIONS)
+        """Outside recurrent layers LiteRT ignores a fused TANH, which no model can mean."""
+        recurrent = self.name.endswith(("LSTM", "RNN", "SVDF"))
+        known = {name: f for name, f in ACTIVATIONS.items() if recurrent or name != "TANH"}
+        apply = self.choice("fusedActivationFunction", "ActivationFunctionType", known)
         result: Value = apply(self.b, x)
         return result
 
