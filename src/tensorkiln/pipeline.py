@@ -175,7 +175,8 @@ def export(graph: Graph, path: str | os.PathLike[str], request: Request) -> Writ
     if file.suffix.lower() not in SUFFIXES:
         raise UnsupportedError(f"cannot write {file}: the name must end in {' or '.join(SUFFIXES)}")
     request.check(file)
-    return write(for_export(module, f"write {file}"), file, request)
+    passes_through = request.allow_custom_ops or bool(request.custom_ops)
+    return write(for_export(module, f"write {file}", passes_through), file, request)
 
 
 def selected(model: str | Path, signature: str | None) -> Graph | Source:
@@ -183,12 +184,18 @@ def selected(model: str | Path, signature: str | None) -> Graph | Source:
     return model if signature is None else load(model, signature=signature)
 
 
-def for_export(module: Module, action: str) -> Module:
+def for_export(module: Module, action: str, passes_through: bool) -> Module:
     """An optimized copy, with every shape that a file has to state."""
     module = _with_custom_ops(module)
     if module.pending:
-        _refuse_unknown_ops(module)
         needs = module.pending.needs
+        if passes_through and needs.ops:
+            raise UnsupportedError(
+                f"cannot {action}: the shapes after the unknown ops {', '.join(sorted(needs.ops))} "
+                "cannot be worked out. Declare the types of their results in the model, or define "
+                "them with tensorkiln.custom_op (on the command line, in a file given to --plugin)"
+            )
+        _refuse_unknown_ops(module)
         if needs.values:
             raise UnsupportedError(
                 f"cannot {action}: the value of {quoted(sorted(needs.values))} decides "

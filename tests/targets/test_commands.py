@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import flatbuffers
 import numpy as np
 import onnx
 import pytest
@@ -14,6 +15,7 @@ from onnx_support import Const, make_model, normal, parse_model, run_ort
 import tensorkiln as tk
 from tensorkiln import pipeline
 from tensorkiln.formats.tflite import write as writer
+from tensorkiln.formats.tflite.schema import schema
 from tensorkiln.formats.tflite.targets.listing import Listing
 from tensorkiln.ir.traverse import copy_module
 
@@ -47,6 +49,27 @@ def test_a_model_goes_there_and_back(kiln):
     assert "Transpose" not in kiln("inspect back.onnx --json").json["ops"]
     outcome = kiln("run m.tflite -i in.npz --signature other")
     assert outcome.code == 1 and "serving_default" in outcome.err
+
+
+def test_every_command_takes_a_signature(kiln):
+    models = []
+    for key, op in (("serving_default", "Sin"), ("other", "Exp")):
+        tk.save(tk.load(parse_model(f"g (float[1] x) => (y) {{ y = {op}(x) }}")), "m.tflite")
+        models.append(schema().ModelT.InitFromPackedBuf(Path("m.tflite").read_bytes(), 0))
+        models[-1].signatureDefs[0].signatureKey = key
+    both, second = models
+    second.subgraphs[0].operators[0].opcodeIndex = second.signatureDefs[0].subgraphIndex = 1
+    for table in ("operatorCodes", "subgraphs", "signatureDefs"):
+        getattr(both, table).extend(getattr(second, table))
+    builder = flatbuffers.Builder()
+    builder.Finish(both.Pack(builder), b"TFL3")
+    Path("m.tflite").write_bytes(builder.Output())
+    np.save("x.npy", np.zeros(1, np.float32))
+    for flag, op, value in (("", "SIN", 0), ("--signature other", "EXP", 1)):
+        assert kiln(f"run m.tflite -i x.npy --json {flag}").json["outputs"][0]["values"] == [value]
+        assert kiln(f"inspect m.tflite --json {flag}").json["ops"] == {op: 1}
+        assert kiln(f"convert m.tflite -o m.onnx --json {flag}").json["checked"]
+        assert run_ort("m.onnx", {"x": np.load("x.npy")})[0] == value
 
 
 def test_bench_races_litert(kiln):
@@ -189,6 +212,22 @@ def test_unknown_ops_pass_through_only_when_asked(kiln, flags, custom):
         operators = Listing(Path("m.tflite")).main().operators
         assert [op.custom_code for op in operators if op.custom_code] == custom
         assert "not checked" in outcome.err
+
+
+def test_an_unknown_op_needs_declared_results_to_pass_through(kiln):
+    onnx.save(parse_model("g (float[2] x) => (y) { t = local.Foo(x) y = Abs(t) }"), "m.onnx")
+    outcome = kiln("convert m.onnx -o m.tflite --allow-custom-ops")
+    assert outcome.code == 1 and "Declare the types" in outcome.err
+
+
+def test_the_missing_extra_is_named(kiln):
+    onnx.save(parse_model(CHAIN), "m.onnx")
+    script = (
+        "import sys; sys.modules['ai_edge_litert'] = None; import tensorkiln.cli as c; c.main()"
+    )
+    command = [sys.executable, "-c", script, "convert", "m.onnx", "-o", "m.tflite"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1 and "`tflite` extra" in done.stderr and done.stderr.count("\n") == 1
 
 
 @pytest.mark.parametrize("command", ["run", "bench", "inspect", "convert -o out.onnx"])

@@ -14,7 +14,7 @@ from tensorkiln.formats.tflite.targets.listing import Listing
 from tensorkiln.formats.tflite.targets.profile_file import built_in_names, load_profile
 from tensorkiln.formats.tflite.targets.report import Judgement
 from tensorkiln.formats.tflite.write import serialize
-from tensorkiln.formats.tflite.writing.graph import Operator, Tensor
+from tensorkiln.formats.tflite.writing.graph import Operator, Subgraph, Tensor
 
 ADD = '[[accept]]\nops = ["ADD"]\n'
 
@@ -103,6 +103,18 @@ def test_a_profile_extends_a_built_in_one(profile):
 def test_a_mistake_is_named_with_its_file(profile, text, message):
     with pytest.raises(tk.KilnError, match=f"npu.toml.*{re.escape(message)}"):
         profile(text)
+
+
+@pytest.mark.parametrize(
+    ("setting", "types"), [("true", ["FLOAT", "HYBRID"]), ("false", ["FLOAT"])]
+)
+def test_a_profile_may_split_by_inference_type(profile, setting, types):
+    x, middle, y = tensor(), tensor(), tensor()
+    product = Operator("FULLY_CONNECTED", [middle, tensor("int8", data=[1])], [y])
+    main = Subgraph([x], [y], [Operator("ABS", [x], [middle]), product])
+    npu = profile(f'version = 1\nextends = "gpu"\nsplit_by_type = {setting}')
+    names = [piece["name"] for piece in Judgement(main, npu).report()["pieces"]]
+    assert names == [f"func_{at}_GPU_{kind}" for at, kind in enumerate(types)]
 
 
 def test_the_documented_profile_loads(profile):

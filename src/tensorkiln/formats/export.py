@@ -100,12 +100,14 @@ def _write_onnx(module: Module, path: Path, request: Request) -> Written:
 
 
 def _write_tflite(module: Module, path: Path, request: Request) -> Written:
+    from tensorkiln.formats.tflite.schema import schema
     from tensorkiln.formats.tflite.targets import pieces, wrapping
     from tensorkiln.formats.tflite.targets.profile import op_name
     from tensorkiln.formats.tflite.targets.profile_file import load_profile
     from tensorkiln.formats.tflite.targets.report import Judgement
     from tensorkiln.formats.tflite.write import lower, store
 
+    schema()  # Names the missing extra before any work.
     profile = request.profile()
     model = lower(
         module,

@@ -17,6 +17,7 @@ from tensorkiln.backends.arguments import as_tensor, quoted
 from tensorkiln.errors import InputError, KilnError, RunError
 from tensorkiln.formats.export import Request, Written, names_tflite
 from tensorkiln.formats.sources import is_tflite
+from tensorkiln.formats.tflite.targets.listing import Listing
 from tensorkiln.ir import Array, Module
 from tensorkiln.ir.types import F64
 from tensorkiln.ops.custom import unknown_ops
@@ -163,6 +164,7 @@ class _Check:
 
     def _run_source(self, inputs: Arrays, *, reference: bool) -> Arrays:
         graph, path, signature = self.source
+        signature = signature or Listing(path).default_signature()
         own = {spec.name: inputs[spec.name] for spec in graph.inputs}
         outputs = [spec.name for spec in graph.outputs]
         return self.litert.run(path, own, outputs, signature=signature, reference=reference)

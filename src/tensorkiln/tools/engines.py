@@ -101,9 +101,12 @@ def _openvino(setup: Setup) -> Run:
 def _litert(setup: Setup) -> Run:
     from ai_edge_litert.interpreter import Interpreter
 
+    from tensorkiln.formats.tflite.targets.listing import Listing
+
     interpreter = Interpreter(str(setup.model), num_threads=setup.threads)
+    signature = setup.signature or Listing(setup.model).default_signature()
     graph = pipeline.load(setup.model, shapes=setup.shapes, signature=setup.signature)
-    return caller(interpreter, [spec.name for spec in graph.outputs], setup.signature)
+    return caller(interpreter, [spec.name for spec in graph.outputs], signature)
 
 
 ENGINES: dict[str, Callable[[Setup], Run]] = {

@@ -53,7 +53,7 @@ def inspect(
             from tensorkiln.formats.tflite.write import lower
 
             action = f"judge {path} for {profile.name}"
-            optimized = pipeline.for_export(module, action)
+            optimized = pipeline.for_export(module, action, passes_through=True)
             try:
                 main = lower(
                     optimized,

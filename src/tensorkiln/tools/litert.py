@@ -101,8 +101,7 @@ def caller(
 ) -> Callable[[Mapping[str, Array]], Arrays]:
     """Goes through the signature, or by the order of the inputs and outputs if there is none."""
     if signatures := list(interpreter.get_signature_list()):
-        default = "serving_default" if "serving_default" in signatures else signatures[0]
-        runner = interpreter.get_signature_runner(signature or default)
+        runner = interpreter.get_signature_runner(signature or signatures[0])
         return lambda inputs: dict(
             runner(**{n: np.asarray(x, order="C") for n, x in inputs.items()})
         )

@@ -42,9 +42,15 @@ class Listing:
             for signature in self._model.signatureDefs or ()
         }
 
+    def default_signature(self) -> str | None:
+        """As the reader chooses it."""
+        if "serving_default" in self.signatures:
+            return "serving_default"
+        return next((name for name, index in self.signatures.items() if index == 0), None)
+
     def main(self, signature: str | None = None) -> Subgraph:
-        first = next(iter(self.signatures.values()), 0)
-        return self._subgraph(self.signatures.get(signature or "serving_default", first), ())
+        name = self.default_signature() if signature is None else signature
+        return self._subgraph(0 if name is None else self.signatures[name], ())
 
     def _subgraph(self, index: int, callers: tuple[int, ...]) -> Subgraph:
         if index in callers or not 0 <= index < len(self._model.subgraphs):

@@ -67,11 +67,12 @@ class Rule:
     def objections(self, operator: Operator, constants: Collection[Tensor]) -> list[str]:
         inputs = {at: tensor for at, tensor in enumerate(operator.inputs) if tensor is not None}
         varying = {at: x for at, x in inputs.items() if x.data is None and x not in constants}
+        free = {at: x for at, x in varying.items() if at not in self.constant_inputs}
         found = [
-            *self._about_types(operator, inputs, varying),
-            *self._about_shapes(operator, inputs, varying),
+            *self._about_types(operator, inputs, free),
+            *self._about_shapes(operator, inputs, free),
             *self._about_settings(operator),
-            *(f"input {at} is not a constant" for at in self.constant_inputs if at in varying),
+            *(f"input {at} is not a constant" for at in varying if at not in free),
             *(f"input {at} is left out" for at in self.required_inputs if at not in inputs),
         ]
         return list(dict.fromkeys(found))

@@ -11,6 +11,8 @@ from tensorkiln.formats.tflite.targets.profile import Profile, dtype_name, op_na
 from tensorkiln.formats.tflite.targets.raising import CALL, CPU, Placement
 from tensorkiln.formats.tflite.writing.graph import Operator, Subgraph
 
+_LONGEST_NAME = 80
+
 
 class Judgement:
     """The verdict on every op of `main`, nested ones too."""
@@ -93,4 +95,6 @@ def count_ops(main: Subgraph) -> list[dict[str, Any]]:
 
 def first_nodes(sources: list[str]) -> str:
     first, *others = dict.fromkeys(source or "an unnamed node" for source in sources)
+    # TensorFlow joins the names of all the nodes that it fused.
+    first = first if len(first) <= _LONGEST_NAME else f"{first[: _LONGEST_NAME - 3]}..."
     return f"{first} and {len(others)} more" if others else first
