@@ -231,3 +231,12 @@ def test_long_sums_do_not_drift(shape):
     for kernels in KERNELS:
         (found,) = run_litert(lower(optimized(model, feeds)), feeds, kernels)
         np.testing.assert_allclose(found, x.reshape(-1, 2).mean(0, np.float64), rtol=1e-5)
+
+
+def test_tensors_with_no_elements():
+    model = parse_model("""g (float[n, 2] x) => (y) <int64[1] one = {1}> {
+        none = Slice(x, one, one, one)
+        weights = Softmax(none)
+        y = ReduceSum(weights, one)
+    }""")
+    check(model, {"x": normal(3, 2)})

@@ -214,3 +214,29 @@ def test_weights_too_large_for_a_flatbuffer_follow_it(monkeypatch):
     check(*network())
     buffers = parsed(lower(optimized(*network()))).buffers[1:]
     assert all(buffer.data is None and buffer.offset % 16 == 0 for buffer in buffers)
+
+
+@pytest.mark.parametrize(
+    ("layer", "x", "shape", "axis", "options"),
+    [
+        ("Conv", normal(1, 4, 5, 5), (6, 4, 3, 2), 0, {}),
+        ("Conv", normal(1, 4, 5, 5), (4, 1, 3, 3), 0, {"group": 4}),
+        ("Conv", normal(1, 4, 5), (6, 4, 3), 1, {}),
+        ("MatMul", normal(3, 4), (4, 5), 1, {}),
+        ("MatMul", normal(3, 4), (4, 5), 0, {}),
+        ("MatMul", normal(3, 4), (4, 5), None, {}),
+    ],
+)
+def test_eight_bit_weights_stay_so(layer, x, shape, axis, options):
+    steps = (normal(*shape) * 30).astype(np.int8)
+    scale = np.float32(0.1) if axis is None else np.abs(normal(shape[axis])) + 0.1
+    zero = np.full(scale.shape, 3 if axis is None else 0, np.int8)
+    nodes = [
+        node("DequantizeLinear", ["q", "scale", "zero"], ["w"], axis=axis or 0),
+        node(layer, ["x", "w"], ["y"], **options),
+    ]
+    inputs = {"x": x, "q": Const(steps), "scale": Const(scale), "zero": Const(zero)}
+    counts = check(*make_model(nodes, inputs, ["y"]))
+    assert counts["DEQUANTIZE"] == 1
+    assert counts["TRANSPOSE"] == 2 * (layer == "Conv")
+    assert not counts["BATCH_MATMUL"]

@@ -15,12 +15,13 @@ from tensorkiln.formats.tflite.writing import (  # noqa: F401  (each enters its 
     lists,
     movement,
     reductions,
+    weights,
     windows,
 )
 from tensorkiln.formats.tflite.writing.flatbuffer import serialize, store
-from tensorkiln.formats.tflite.writing.graph import Accepts, Model, Subgraph
-from tensorkiln.formats.tflite.writing.lowering import MISSING, Lowering, held
-from tensorkiln.ir import Module, Region, Symbol, TensorType, dims
+from tensorkiln.formats.tflite.writing.graph import MISSING, Accepts, Model, Subgraph
+from tensorkiln.formats.tflite.writing.lowering import Lowering, held
+from tensorkiln.ir import Module, Op, Region, Symbol, TensorType, dims
 from tensorkiln.ir.traverse import copy_module
 from tensorkiln.passes.decompose import decompose
 from tensorkiln.passes.layout import assign_layout
@@ -64,8 +65,7 @@ def lower(
         if not isinstance(value.type, TensorType):
             raise UnsupportedError(f"{name} is not a tensor, and TFLite has no lists of them")
     moved = move_channels_last(module) if channels_last else {}
-    # These hold convolutions, whose layout is chosen with the others'.
-    decompose(body, lambda op: op.kind not in (ops.stft, ops.integer_conv))
+    decompose(body, _is_kept)
     assign_layout(body, channels_last=True)
     b = Lowering(_default_sizes(body), accepts, allow_custom_ops=allow_custom_ops)
     with b.subgraph() as main:
@@ -84,6 +84,13 @@ def lower(
     _refuse_missing(main)
     fusion.fuse(main, accepts)
     return Model(main, module.input_names, module.output_names, moved=moved)
+
+
+def _is_kept(op: Op) -> bool:
+    """Convolutions must be seen when the layout is chosen, and constants when forms are."""
+    if all(x.constant is not None for x in op.operands):
+        return weights.is_stored(op)
+    return op.kind not in (ops.stft, ops.integer_conv)
 
 
 def _refuse_missing(main: Subgraph) -> None:

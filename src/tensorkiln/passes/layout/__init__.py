@@ -99,6 +99,9 @@ def _reorder(region: Region, chosen: Mapping[Op, Passage]) -> None:
             return None
         operands = map(b.transpose, op.operands, passage.operands)
         results = b.again_all(op, *operands, **passage.attrs)
+        # It is the same tensor in another layout, which `kiln convert` compares by name.
+        for new, old in zip(results, op.results, strict=True):
+            new.name = new.name or old.name
         return [b.transpose(value, inverse(passage.result)) for value in results]
 
     rules.sweep(region)

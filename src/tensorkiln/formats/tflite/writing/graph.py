@@ -8,6 +8,9 @@ from typing import Any, TypeAlias
 
 from tensorkiln.ir import Array, DType
 
+# The name of an operator that stands for an op with no form. It is an error only if it is used.
+MISSING = "MISSING"
+
 
 @dataclass(frozen=True, eq=False)
 class Quantization:

@@ -1,6 +1,6 @@
 """Forms of lists whose tensors have one shape, such as a loop's rows.
 
-A list is held stacked, behind a row of zeros, since LiteRT's WHILE cannot start from an empty tensor.
+A list is held stacked, behind a row of zeros: LiteRT cannot start a WHILE from an empty tensor.
 """
 
 from __future__ import annotations

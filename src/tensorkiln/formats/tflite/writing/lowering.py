@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.formats.tflite.writing import sizes
-from tensorkiln.formats.tflite.writing.graph import Accepts, Operator, Subgraph, Tensor
+from tensorkiln.formats.tflite.writing.graph import MISSING, Accepts, Operator, Subgraph, Tensor
 from tensorkiln.formats.tflite.writing.versions import version
 from tensorkiln.ir import Dim, DType, Op, OpKind, Region, Symbol, TensorType, Value, dims
 from tensorkiln.ir.types import BF16, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64
@@ -26,8 +26,6 @@ Form: TypeAlias = Callable[[Op, "Lowering"], Built]
 _Form = TypeVar("_Form", bound=Form)
 
 FORMS: dict[OpKind, list[Form]] = {}
-# The name of an operator that stands for an op with no form. It is an error only if it is used.
-MISSING = "MISSING"
 # The most axes that every kernel and delegate takes.
 MAX_RANK = 4
 # Kernels cover only float32, int32, int64 and bool, so other dtypes are held in one of those.
@@ -38,12 +36,13 @@ def held(dtype: DType) -> DType:
     return _HELD.get(dtype, dtype)
 
 
-def form(*kinds: OpKind) -> Callable[[_Form], _Form]:
+def form(*kinds: OpKind, first: bool = False) -> Callable[[_Form], _Form]:
     """Forms are tried in the order of entry, and a decomposition last. None passes."""
 
     def enter(function: _Form) -> _Form:
         for kind in kinds:
-            FORMS.setdefault(kind, []).append(function)
+            forms = FORMS.setdefault(kind, [])
+            forms.insert(0 if first else len(forms), function)
         return function
 
     return enter
@@ -75,7 +74,14 @@ class Lowering(Builder):
     ) -> Sequence[Value]:
         results = super().emit_all(kind, *operands, regions=regions, **attrs)
         if len(self.open_regions) == 1 and self.region.ops:
-            self.lower(self.region.ops.pop())
+            lowered = self.lower(self.region.ops.pop())
+            # Rearranged weights must still be seen to be weights.
+            if (
+                lowered
+                and lowered[0].producer(ops.dequantize)
+                and lowered[0].type == results[0].type
+            ):
+                return lowered
         return results
 
     def lower_ops(self, region: Region) -> None:
@@ -86,13 +92,15 @@ class Lowering(Builder):
             self.lower(op)
         self.origin = outer
 
-    def lower(self, op: Op) -> None:
+    def lower(self, op: Op) -> Sequence[Value]:
         if op.kind in (ops.constant, ops.sizes):
-            return
-        for value, result in zip(op.results, self._results(op), strict=True):
+            return op.results
+        results = self._results(op)
+        for value, result in zip(op.results, results, strict=True):
             tensor = self.tensors[value] = self.tensor_of(result)
             tensor.name = tensor.name or value.name
             self.bind(value, op.defines)
+        return results
 
     def _results(self, op: Op) -> Sequence[Value]:
         values = (*op.operands, *op.results)
@@ -100,11 +108,8 @@ class Lowering(Builder):
             return self.missing(op, "TFLite has no lists of tensors whose shapes differ")
         if any(x.dtype == U64 for x in values):
             return self.missing(op, "TFLite has no kernels for uint64")
-        if op.results and not op.effect and all(map(_is_empty, op.results)):
-            shapes: list[Any] = [x.shape for x in op.results]
-            return [
-                self.constant(np.zeros(s, x.dtype)) for s, x in zip(shapes, op.results, strict=True)
-            ]
+        if op.results and not op.effect and not op.defines and all(map(_is_empty, op.results)):
+            return list(map(self._empty, op.results))
         best = None
         for attempt in self._attempts(op):
             if best is None or attempt.faults < best.faults:
@@ -116,6 +121,13 @@ class Lowering(Builder):
         self.operators += best.operators
         self.made.update(best.made)
         return best.results
+
+    def _empty(self, like: Value) -> Value:
+        """Some kernels divide by a size, so none is given one that is known to be zero."""
+        shape: Any = like.shape
+        if dims.symbols(*shape):
+            return self.op("BROADCAST_TO", like, self.constant(0, like.dtype), self.ints(shape))
+        return self.constant(np.zeros(shape, like.dtype))
 
     def _attempts(self, op: Op) -> Iterator[_Attempt]:
         forms = FORMS.get(op.kind, [])
@@ -270,9 +282,7 @@ def _is_ragged(value: Value) -> bool:
 
 
 def _is_empty(value: Value) -> bool:
-    return (
-        isinstance(value.type, TensorType) and 0 in value.shape and not dims.symbols(*value.shape)
-    )
+    return isinstance(value.type, TensorType) and 0 in value.shape
 
 
 def _decomposed(op: Op, b: Lowering) -> Built:

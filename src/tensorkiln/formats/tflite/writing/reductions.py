@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.formats.tflite.writing.lowering import MAX_RANK, Built, Lowering, form, held
+from tensorkiln.formats.tflite.writing.weights import is_stored
 from tensorkiln.ir import Op, TensorType, Value, dims
 from tensorkiln.ir.types import BOOL, F32, I32, I64, INTEGERS
 from tensorkiln.ops.reduction import identity
@@ -139,7 +140,8 @@ def softmax_transposed(op: Op, b: Lowering) -> Built:
 
 def _has_weights(op: Op) -> bool:
     right = op.operands[1]
-    return right.rank == 2 and right.constant is not None and held(right.dtype) == F32
+    fixed = right.constant is not None or is_stored(right.op)
+    return right.rank == 2 and fixed and held(right.dtype) == F32
 
 
 def _fully_connected(b: Lowering, x: Value, weights: Value) -> Value:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from tensorkiln.formats.tflite.writing.graph import MISSING
 from tensorkiln.ir import Dim, Op, Symbol, TensorType, Value, dims
 from tensorkiln.ir.dims import Atom, Compound, Expr
 from tensorkiln.ir.types import I32, I64
@@ -82,8 +83,7 @@ def _atom(b: Lowering, atom: Atom) -> Value:
 
 def _symbol(b: Lowering, symbol: Symbol) -> Value:
     if symbol not in b.made:
-        # The op that binds it has no form, and is reported.
-        return vector(b, (1,))
+        return b.op(MISSING, SIZE, reason=f"no tensor's shape gives the size {symbol.name}")
     holder, axis = b.made[symbol]
     if (key := ("SHAPE", holder)) not in b.made:
         b.made[key] = b.op("SHAPE", TensorType(I32, (holder.rank,)), holder, out_type="INT32")

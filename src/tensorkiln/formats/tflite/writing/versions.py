@@ -26,6 +26,11 @@ def _if_any(version: int, **defaults: Any) -> Callable[[Operator], int]:
     return lambda op: version if any(op.options.get(k, v) != v for k, v in defaults.items()) else 1
 
 
+def _dequantize(op: Operator) -> int:
+    x = op.inputs[0]
+    return 5 if x and x.quantization and x.quantization.scale.size > 1 else _by_dtype(int8=2)(op)
+
+
 def _transpose(op: Operator) -> int:
     return 4 if op.outputs[0].rank > 4 else _by_dtype(bool=3)(op)
 
@@ -37,6 +42,7 @@ _RULES: dict[str, Callable[[Operator], int]] = {
     "CAST": _by_dtype(uint32=2, int8=3, uint16=4, float16=5, float64=5, bfloat16=7),
     "CONV_2D": _conv,
     "DEPTHWISE_CONV_2D": _if_any(2, dilation_h_factor=1, dilation_w_factor=1),
+    "DEQUANTIZE": _dequantize,
     "FULLY_CONNECTED": _if_any(5, keep_num_dims=False),
     "GATHER": _by_dtype(bool=3),
     "MUL": _by_dtype(int64=5),
