@@ -58,6 +58,30 @@ def test_broadcasting_costs_no_nodes_and_takes_empty_inputs(save):
         assert_same(run_ort(written, feeds), run_ort(model, feeds))
 
 
+def test_an_upsampled_size_needs_no_guard(save):
+    model = graph("p = Concat<axis = 0>(x, x) q = Concat<axis = 0>(x, y) z = Add(q, p)")
+    written = save(model)
+    assert len(written.graph.node) == 3
+    for n, m in [(2, 2), (1, 0)]:
+        feeds = {"x": normal(n, 4), "y": normal(m, 4, seed=1)}
+        assert_same(run_ort(written, feeds), run_ort(model, feeds))
+
+
+def test_a_size_stretches_to_its_own_double(save):
+    model = graph("p = Concat<axis = 0>(x, x) z = Add(p, x)")
+    feeds = {"x": normal(1, 4), "y": normal(1, 4)}
+    assert_same(run_ort(save(model), feeds), run_ort(model, feeds))
+
+
+def test_a_table_of_positions_needs_no_guard(save):
+    body = "a = Constant<value_ints = [0]>() n = Shape<end = 1>(x) p = Slice(y, a, n) z = Add(x, p)"
+    written = save(model := graph(body, y="8, 4"))
+    assert "Reshape" not in [node.op_type for node in written.graph.node]
+    for n in (0, 1, 8):
+        feeds = {"x": normal(n, 4), "y": normal(8, 4, seed=1)}
+        assert_same(run_ort(written, feeds), run_ort(model, feeds))
+
+
 ASSUMING = {
     "squeeze": (graph("s = Squeeze(x) c = Shape(s) z = Cast<to = 1>(c)", z="?"), (2, 2), (1, 2)),
     "computed sizes": (

@@ -142,10 +142,7 @@ class Builder(Emitter):
         if len(set(long)) == 1:
             return long[0]
         long = [size for size in long if not dims.at_least(1, size)] or long
-        if not self.exact_broadcasting:
-            return _plainest(long)
-        joint = stretching.joint_size(long)
-        return _plainest([s for s in long if not stretching.is_free(s)]) if joint is None else joint
+        return _plainest(stretching.exact_size(long) if self.exact_broadcasting else long)
 
     def align(self, *values: Value) -> list[Value]:
         """The values as operands of an elementwise op."""
@@ -180,7 +177,8 @@ class Builder(Emitter):
         self.require_equal(len(own), len(shape), message)
         wanted = tuple(1 if a == 1 else b for a, b in zip(own, shape, strict=True))
         for size, other in zip(own, wanted, strict=True):
-            self.require_equal(size, other, Assumption(message))
+            certain = stretching.must_equal(size, other)
+            self.require_equal(size, other, message if certain else Assumption(message))
         return x if wanted == x.shape else self.emit(movement.reshape, x, shape=wanted)
 
     def stretch_axis(self, x: Value, axis: int, full: Dim) -> Value:
@@ -191,9 +189,9 @@ class Builder(Emitter):
     def _stretched(self, x: Value, shape: Shape, message: str) -> Value:
         wanted = list(x.shape)
         for axis, (size, full) in enumerate(zip(x.shape, shape, strict=True)):
-            if not isinstance(size, int):
+            if not isinstance(size, int) and not stretching.must_equal(size, full):
                 wanted[axis] = full
-                if stretching.joint_size([size, full]) != full:
+                if stretching.joint_size([size, full]) != full and not stretching.never_one(full):
                     self.require_equal((size - 1) * (size - full), 0, Assumption(message))
         return x if tuple(wanted) == x.shape else self.emit(stretching.stretch, x, shape=wanted)
 
