@@ -30,6 +30,7 @@ from tflite_reader.tflite_models import (
 
 import tensorkiln as tk
 from tensorkiln.formats.tflite.read import read
+from tensorkiln.pipeline import CUSTOM_OPS
 
 
 def names(specs):
@@ -130,8 +131,8 @@ def test_unknown_ops_load_and_are_refused_together(tmp_path):
     assert tk.compile(tk.load(path, outputs=["first"]))([1, 2, 3]).tolist() == [-1, -2, -3]
 
 
-def test_a_custom_op_gets_its_options(tmp_path, monkeypatch):
-    monkeypatch.setattr("tensorkiln.pipeline.CUSTOM_OPS", {})
+def test_a_custom_op_gets_its_options(tmp_path, request):
+    request.addfinalizer(CUSTOM_OPS.clear)
     options = flexbuffers.Dumps({"factor": 3.0})
     loaded = tk.load(
         write(tmp_path, graph([op("Scale", [floats(2)], [T(shape=(2,))], custom=options)]))

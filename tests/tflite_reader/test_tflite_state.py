@@ -127,6 +127,8 @@ def test_calls_take_turns(tmp_path, backend):
 def test_state_comes_through_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.delenv("KILN_CACHE_SIZE")
+    # Editing a source file while the tests run would turn storing off.
+    monkeypatch.setattr("tensorkiln.cache.keys.compiler_is_as_imported", lambda: True)
     path = write(tmp_path, *accumulator())
     first = tk.compile(path)
     first([5, 5, 5])
