@@ -231,7 +231,7 @@ def test_one_hot_product_is_a_gather(dtype):
 def test_depth_cut_into_slabs(target, precision):
     rng = np.random.default_rng(0)
     matrix, filters = (
-        rng.integers(-3, 4, shape).astype(F32) for shape in [(360, 70), (41, 42, 3, 2)]
+        rng.integers(-3, 4, shape).astype(F32) for shape in [(360, 70), (41, 42, 3, 1)]
     )
 
     def build(b, x, image):
