@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 from tensorkiln import ops
@@ -23,6 +24,7 @@ from tensorkiln.formats.tflite.writing.graph import MISSING, Accepts, Model, Sub
 from tensorkiln.formats.tflite.writing.lowering import Lowering, held
 from tensorkiln.ir import Module, Op, Region, Symbol, TensorType, dims
 from tensorkiln.ir.traverse import copy_module
+from tensorkiln.ir.types import F64
 from tensorkiln.passes.decompose import decompose
 from tensorkiln.passes.layout import assign_layout
 from tensorkiln.passes.layout.ends import move_channels_last
@@ -65,6 +67,8 @@ def lower(
         if not isinstance(value.type, TensorType):
             raise UnsupportedError(f"{name} is not a tensor, and TFLite has no lists of them")
     moved = move_channels_last(module) if channels_last else {}
+    if any(value.dtype == F64 for value in (*body.params, *body.results)):
+        warnings.warn("TFLite computes this model's float64 tensors in float32", stacklevel=2)
     decompose(body, _is_kept)
     assign_layout(body, channels_last=True)
     b = Lowering(_default_sizes(body), accepts, allow_custom_ops=allow_custom_ops)
