@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from benchmarks.latency import cell, contest, notes_of
+from benchmarks.latency import ENGINES, cell, contest, notes_of
 from benchmarks.report import print_table
-from tensorkiln.tools.engines import ENGINES, Setup
+from tensorkiln.tools.engines import Setup
 
 TOKENS = 64
 

@@ -6,7 +6,9 @@ from benchmarks.report import print_table, progress, threads_label
 from tensorkiln.backends.cpu.system import physical_cores
 from tensorkiln.tools.compare import compare
 from tensorkiln.tools.contest import race
-from tensorkiln.tools.engines import ENGINES, PEERS, Setup
+from tensorkiln.tools.engines import PEERS, Setup
+
+ENGINES = ("tensorkiln", *PEERS)
 
 BF16_TOLERANCE = 0.1
 

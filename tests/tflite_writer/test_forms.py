@@ -129,9 +129,13 @@ def test_integers_are_exact(op_type, dtype):
     check_op(op_type, integers(dtype, 3, 40), right | 1)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float64])
-def test_other_floats_keep_their_dtype(dtype):
-    check(*op_model("Mul", IMAGE.astype(dtype), IMAGE.astype(dtype)), 1e-3)
+def test_float16_keeps_its_dtype():
+    check(*op_model("Mul", IMAGE.astype(np.float16), IMAGE.astype(np.float16)), 1e-3)
+
+
+def test_float64_keeps_its_dtype_and_warns_of_its_precision():
+    with pytest.warns(UserWarning, match="float64 tensors in float32"):
+        check(*op_model("Mul", IMAGE.astype(np.float64), IMAGE.astype(np.float64)), 1e-3)
 
 
 @pytest.mark.parametrize(
