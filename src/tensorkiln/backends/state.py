@@ -36,7 +36,7 @@ class StatefulPlan:
         self.plan, self.state, self.initial = plan, state, tuple(initial)
 
     def _arguments(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:
-        first = (np.require(array, requirements="CA") for array in self.initial)
+        first = (np.require(array, requirements=["C", "A"]) for array in self.initial)
         return (*arrays, *(self.state.arrays or first))
 
     def _kept(self, results: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -16,8 +16,11 @@ from tensorkiln.ir import Array, DType
 from tensorkiln.ir.types import DTYPES, F32, I8, U8
 
 # Types of under a byte: their bits, and the dtype that they are widened to.
-_PACKED = {"INT4": (4, I8), "UINT4": (4, U8), "INT2": (2, I8)}
-_COMPLEX = {"COMPLEX64": np.dtype("complex64"), "COMPLEX128": np.dtype("complex128")}
+_PACKED: dict[str, tuple[int, DType]] = {"INT4": (4, I8), "UINT4": (4, U8), "INT2": (2, I8)}
+_COMPLEX: dict[str, DType] = {
+    "COMPLEX64": np.dtype("complex64"),
+    "COMPLEX128": np.dtype("complex128"),
+}
 
 
 class Grid(NamedTuple):
@@ -131,7 +134,8 @@ class SourceTensor:
         fits = scale.size in (1, math.prod(shape)) and zero.size in (1, scale.size)
         if not fits or (held != zero).any() or not (np.isfinite(scale) & (scale >= 0)).all():
             raise ModelError(f"the scales or zero points of '{self.name}' do not fit that tensor")
-        return Grid(*(x.reshape(shape if x.size > 1 else ()) for x in (scale, held)))
+        scales, zeros = (x.reshape(shape if x.size > 1 else ()) for x in (scale, held))
+        return Grid(scales, zeros)
 
     def _blocks(self, details: Any) -> Grid:
         blockwise = isinstance(details, schema().BlockwiseQuantizationT)

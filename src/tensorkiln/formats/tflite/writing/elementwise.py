@@ -126,7 +126,7 @@ def _below_zero(op: Op, b: Lowering) -> Value | None:
 
 def _slope(op: Op, b: Lowering) -> Value | None:
     negative, x = _below_zero(op, b), op.operands[2]
-    product = negative and b.made_by(negative, ops.mul)
+    product = b.made_by(negative, ops.mul) if negative else None
     if product is None or x not in product.operands:
         return None
     return product.operands[1 - product.operands.index(x)]

@@ -129,7 +129,7 @@ class _Tables:
         )
 
     def _subgraph(self, graph: Subgraph) -> int:
-        position, tensors = len(self.subgraphs), []
+        position, tensors = len(self.subgraphs), list[Any]()
         table = _table("SubGraph", name=f"subgraph_{position}" if position else "main")
         self.subgraphs.append(table)
         places: dict[Tensor | None, int] = {None: -1}

@@ -233,7 +233,7 @@ class Lowering(Builder):
     def append(
         self, name: str, inputs: Sequence[Value | None], results: Sequence[Value], **options: Any
     ) -> Operator:
-        tensors = [x and self.tensor_of(x) for x in inputs]
+        tensors = [None if x is None else self.tensor_of(x) for x in inputs]
         outputs = [self.tensors[x] for x in results]
         operator = Operator(name, tensors, outputs, options, self.origin or "")
         operator.version = version(operator)

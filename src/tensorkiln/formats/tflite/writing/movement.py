@@ -21,7 +21,7 @@ _MAX_TRANSPOSED_RANK = 5
 @form(ops.reshape)
 def reshape(op: Op, b: Lowering) -> Built:
     (x,) = op.operands
-    source = b.made.get(("reshaped", b.tensor_of(x)), x)
+    source: Value = b.made.get(("reshaped", b.tensor_of(x)), x)
     if source.shape == op.shape:
         return source
     if (key := (b.tensor_of(source), op.shape)) not in b.made:

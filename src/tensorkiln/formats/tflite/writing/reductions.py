@@ -145,7 +145,7 @@ def _has_weights(op: Op) -> bool:
 
 
 def _fully_connected(b: Lowering, x: Value, weights: Value) -> Value:
-    bias = b.constant(np.zeros(weights.shape[1], F32))  # type: ignore[arg-type]
+    bias = b.constant(np.zeros(weights.shape[1], F32))
     like = TensorType(x.dtype, (*x.shape[:-1], weights.shape[1]))
     rows = b.transpose(weights, [1, 0])
     return b.op("FULLY_CONNECTED", like, x, rows, bias, keep_num_dims=x.rank > 2)
