@@ -11,7 +11,7 @@ from native_support import native, tensor, weights
 
 from tensorkiln import ops
 from tensorkiln.errors import InputError
-from tensorkiln.ir.types import BOOL
+from tensorkiln.ir.types import I64
 
 
 @pytest.fixture(scope="module")
@@ -57,17 +57,28 @@ def test_a_forked_child_gets_threads_of_its_own(program):
     assert os.waitpid(child, 0)[1] == 0
 
 
-def test_ctrl_c_ends_an_endless_loop():
-    def build(b, going, x):
-        with b.nested() as body:
-            body.results = [going, b.neg(b.parameter(x.type))]
-        return b.emit_all(ops.while_, going, x, regions=[body])
+@pytest.fixture
+def interruptible():
+    """A process that a shell starts in the background ignores SIGINT."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
-    program = native(build, tensor(dtype=BOOL), tensor(3))
+
+def test_ctrl_c_ends_a_long_loop(interruptible):
+    def build(b, rounds):
+        with b.nested() as body:
+            left = b.sub(b.parameter(rounds.type), 1)
+            body.results = [b.less(0, left), left]
+        return b.emit_all(ops.while_, b.less(0, rounds), rounds, regions=[body])
+
+    program = native(build, tensor(dtype=I64))
+    call, left = program.executable.bind(()), np.array(0)
     threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
-        program(np.array(True), np.ones(3, np.float32))
-    program.check(np.array(False), np.ones(3, np.float32))
+        call((np.array(2_000_000_000), left))
+    assert left > 0
+    program.check(np.array(5))
 
 
 def test_sizes_that_no_memory_could_hold_are_refused(program):
