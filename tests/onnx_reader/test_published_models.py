@@ -6,26 +6,10 @@ import numpy as np
 import onnx
 import pytest
 from onnx_support import assert_same, check_model, run_ort, run_ours
+from published_support import MODELS, sample
 
 from tensorkiln.formats.onnx.read import read
 from tensorkiln.ops.custom import unknown_ops
-
-MODELS = [
-    "basic_pitch",
-    "gtcrn_stream",
-    "magika_standard_v3_3",
-    "mnist",
-    "silero_vad",
-    "squeezenet_fp16",
-    "ultraface_rfb_320",
-]
-
-
-def sample(spec):
-    if "value" in spec:
-        return np.array(spec["value"], spec["dtype"])
-    bounds = spec.get("low", 0), spec.get("high", 1)
-    return np.random.default_rng(0).uniform(*bounds, spec["shape"]).astype(spec["dtype"])
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -8,27 +8,11 @@ import numpy as np
 import onnx
 import pytest
 from onnx_support import assert_same, run_ort
+from published_support import MODELS, sample
 from tflite_writer.written import check, optimized, run_litert
 
 from tensorkiln import pipeline
 from tensorkiln.formats.tflite.write import lower
-
-MODELS = [
-    "basic_pitch",
-    "gtcrn_stream",
-    "magika_standard_v3_3",
-    "mnist",
-    "silero_vad",
-    "squeezenet_fp16",
-    "ultraface_rfb_320",
-]
-
-
-def sample(spec):
-    if "value" in spec:
-        return np.array(spec["value"], spec["dtype"])
-    bounds = spec.get("low", 0), spec.get("high", 1)
-    return np.random.default_rng(0).uniform(*bounds, spec["shape"]).astype(spec["dtype"])
 
 
 def published(test_data, name):

@@ -8,6 +8,7 @@ from tensorkiln import ops
 from tensorkiln.backends.cpu import convolutions, layers, shortcuts
 from tensorkiln.backends.cpu.kernels.attention import query_tile
 from tensorkiln.backends.cpu.options import Options
+from tensorkiln.backends.cpu.plan.placement import SCATTERS
 from tensorkiln.backends.cpu.plan.schedule import has_kernel
 from tensorkiln.backends.cpu.plan.sizes import Typical
 from tensorkiln.ir import Dim, Module, Op, TensorType, Value, dims
@@ -20,7 +21,6 @@ from tensorkiln.rewrite import Rewriter, Rules
 _ON_RAW_BITS = (ops.cast, ops.bitcast)
 _COMPUTING = (ops.matmul, ops.conv, ops.reduce, ops.reduce_window, ops.cumulative, ops.top_k)
 _MOVING = (ops.reshape, ops.transpose, ops.slice_, ops.broadcast, ops.concat, ops.pad)
-_SCATTERS = (ops.scatter_nd, ops.scatter_elements)
 
 
 def is_native(op: Op) -> bool:
@@ -66,7 +66,7 @@ def _widening_rules() -> Rules:
     def compute_in_float32(op: Op, b: Rewriter) -> Sequence[Value] | None:
         halves = [value for value in op.operands if value.dtype in HALVES]
         computes = op.kind in _COMPUTING or op.kind.elementwise or op.kind is ops.attention
-        computes = computes or (op.kind in _SCATTERS and op.combine != "replace")
+        computes = computes or (op.kind in SCATTERS and op.combine != "replace")
         stays_wide = op.kind in _MOVING and any(value in wide for value in halves)
         if not halves or op.kind in _ON_RAW_BITS or not (computes or stays_wide):
             return None

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from tensorkiln.backends.cpu import system
 
 KIB = 1024
+# What a core can stream from memory while it computes.
+STREAMED_BYTES_PER_CYCLE = 4
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,6 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
-    l1_bytes: int = 32 * KIB
     l2_bytes: int = 512 * KIB
     bf16_products: bool = False
 
@@ -74,5 +75,5 @@ def host_target() -> Target:
     import llvmlite.binding as llvm
 
     features = ",".join(sorted(llvm.get_host_cpu_features().flatten().split(",")))
-    caches = {f"l{level}_bytes": size for level in (1, 2) if (size := system.cache_bytes(level))}
+    caches = {"l2_bytes": size} if (size := system.cache_bytes(2)) else {}
     return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, **caches)

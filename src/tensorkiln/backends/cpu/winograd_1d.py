@@ -14,14 +14,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorkiln.backends.cpu.layers import stacked_conv
-from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.target import STREAMED_BYTES_PER_CYCLE, Target
 from tensorkiln.ir import Array, Op, Value, dims
 from tensorkiln.ir.types import F32
 from tensorkiln.rewrite import Rewriter
 
 # With infinity, the last of each list. More than eight would cost too much accuracy.
 _POINTS = (0, 1, -1, 0.5, -0.5, 2, -2)
-_BYTES_PER_CYCLE = 4
 
 
 class Split(NamedTuple):
@@ -52,7 +51,8 @@ def best_split(
 
     def product(rows: int, steps: int) -> float:
         return max(
-            rows * steps * max(vectors_out, 1.2) / 2, 4 * steps * features / _BYTES_PER_CYCLE
+            rows * steps * max(vectors_out, 1.2) / 2,
+            4 * steps * features / STREAMED_BYTES_PER_CYCLE,
         )
 
     def cycles(split: Split) -> float:

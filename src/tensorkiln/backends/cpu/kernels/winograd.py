@@ -19,15 +19,13 @@ from tensorkiln.backends.cpu.kernels.kernel import Context, Kernel, Launch, trip
 from tensorkiln.backends.cpu.kernels.tiles import Depth, choose_tile, multiply, spread_prefetch
 from tensorkiln.backends.cpu.plan.formula import Assignment, Loop
 from tensorkiln.backends.cpu.plan.storage import View
-from tensorkiln.backends.cpu.target import Target
+from tensorkiln.backends.cpu.target import STREAMED_BYTES_PER_CYCLE, Target
 from tensorkiln.ir import Array, dims
 from tensorkiln.ir.types import F32
 
 # The finite points of each tile size are zero and these, with both signs. Two that are nearly each
 # other's inverse give about a third of the error of the usual one and two.
 _POINTS = {2: (1.0,), 4: (0.625, 1.5)}
-# What a core can stream from memory while it computes.
-_BYTES_PER_CYCLE = 4
 _SKEW = 16
 
 
@@ -41,7 +39,7 @@ def best_tile(
     def cycles(rows: int, points: int) -> float:
         return max(
             rows * points * depth * vectors_out / 2,
-            4 * points * depth * features / _BYTES_PER_CYCLE,
+            4 * points * depth * features / STREAMED_BYTES_PER_CYCLE,
         )
 
     costs: dict[int | None, float] = {None: 0.9 * cycles(batch * height * width, 9)}
