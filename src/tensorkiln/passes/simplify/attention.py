@@ -69,17 +69,17 @@ def _softmax_behind(b: Rewriter, weights: Value) -> tuple[Op, bool] | None:
     return None
 
 
-def _steps_back(op: Op, scale: float) -> Iterator[tuple[Value, float, _Mask | None]]:
-    """The ways to read `op` as a step from earlier scores, if `scale` multiplies its result."""
-    shape = op.result.shape
-    if (scaled := scaling(op.result)) and scaled[1] > 0:
+def _steps_back(value: Value, scale: float) -> Iterator[tuple[Value, float, _Mask | None]]:
+    """The ways to read `value` as a step from earlier scores, if `scale` multiplies it."""
+    shape = value.shape
+    if (scaled := scaling(value)) and scaled[1] > 0:
         yield scaled[0], scale * scaled[1], None
-    elif op.kind is ops.add:
+    elif op := value.producer(ops.add):
         for scores, mask in either_order(op):
             yield scores, scale, _Mask(mask, shape, scale)
-    elif op.kind is ops.sub:
+    elif op := value.producer(ops.sub):
         yield op.operands[0], scale, _Mask(op.operands[1], shape, -scale)
-    elif op.kind is ops.select:
+    elif op := value.producer(ops.select):
         condition, if_true, if_false = op.operands
         for scores, other in ((if_true, if_false), (if_false, if_true)):
             if (fill := scalar(other)) is not None:
@@ -94,7 +94,7 @@ def _scores(b: Rewriter, value: Value, scale: float, steps: int) -> _Scores | No
         return _Scores(op, scale, ())
     if inner := _same_matrices(op):
         return _scores(b, inner, scale, steps - 1)
-    for inner, inner_scale, mask in _steps_back(op, scale):
+    for inner, inner_scale, mask in _steps_back(value, scale):
         if inner.shape == value.shape and (found := _scores(b, inner, inner_scale, steps - 1)):
             return found._replace(masks=(*found.masks, mask)) if mask else found
     return None
