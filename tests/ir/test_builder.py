@@ -83,3 +83,16 @@ def test_a_size_that_differs_between_branches_is_bound_after_them():
     run = build(pick, (BOOL, ()), (I64, (N,)))
     assert run(np.array(True), np.arange(2)) == [[0, 1, 2, 3]]
     assert run(np.array(False), np.arange(2)) == [[0, 1]]
+
+
+def test_a_scan_of_no_steps_still_refuses_rows_that_cannot_exist():
+    def pooled(b, steps, x):
+        def body(step):
+            return [b.reduce_window("sum", x, [3], [1], [1], [(0, 0)])]
+
+        return b.scan(steps.shape[0], [], body)
+
+    run = build(pooled, (I64, (N,)), (I64, (M,)))
+    assert run(np.arange(0), np.arange(4)) == [[]]
+    with pytest.raises(InputError, match="negative size"):
+        run(np.arange(0), np.arange(1))

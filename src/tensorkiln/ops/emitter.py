@@ -1,4 +1,4 @@
-"""The part of the builder that knows no particular op: regions, checks, symbols and folding."""
+"""The part of the builder that all ops share: regions, checks, symbols and folding."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from tensorkiln.ir import (
     limits,
 )
 from tensorkiln.ir.types import I64
-from tensorkiln.ops import folding, sources
+from tensorkiln.ops import control, folding, sources
 
 _fresh_numbers = itertools.count()
 _DEEPEST_SIZE_FORMULA = 12
@@ -99,7 +99,18 @@ class Emitter:
         if (contents := folding.fold_sizes(op)) is not None:
             return [self.from_sizes(contents, op.result.dtype)]
         self.region.ops.append(op)
+        if op.kind is control.scan:
+            self._require_stackable(op)
         return op.results
+
+    def _require_stackable(self, scan: Op) -> None:
+        """With no steps the body's checks are not tested, but its sizes still shape the results."""
+        if dims.at_least(scan.length, 1):
+            return
+        for rows in scan.results[len(scan.operands) :]:
+            for size in rows.shape[1:]:
+                if dims.symbols(size).isdisjoint(scan.defines):
+                    self.require_at_least(size, 0, f"{rows.type} has a negative size")
 
     def constant(self, value: Any, dtype: DType | None = None) -> Value:
         """The array is kept, not copied."""
