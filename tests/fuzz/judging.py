@@ -19,7 +19,9 @@ SIZES = [(5, 3), (11, 18), (1, 2), (0, 5)]
 # As a share of the output's largest magnitude.
 TOLERANCE, HALF_TOLERANCE = 1e-4, 1e-2
 _NOISE = {"float64": 1e-6, "float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
-_NOISY_RUNS = 24
+_NOISY_RUNS = 48
+# Kernels and runtimes may flush smaller numbers to zero.
+_SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 _LARGEST = 1e15
 _EXACT = {
     *(ops.constant, ops.reshape, ops.transpose, ops.broadcast, ops.slice_, ops.concat, ops.pad),
@@ -93,7 +95,9 @@ class _Noisy(Interpreter):
     def __init__(self, run, steps):
         super().__init__()
         self.rng, self.sign, self.steps = np.random.default_rng(run // 2), (-1) ** run, steps
-        self.per_tensor, self.snaps = run < 4, run in (4, 5)
+        self.per_tensor = run < 4
+        # The share of elements that snap to a grid: ties may fall alike, or each its own way.
+        self.snapped = 1 if run in (4, 5) else 0.5 if run >= _NOISY_RUNS // 2 else 0
 
     def execute(self, op, operands):
         return [self.moved(op, operands, x) for x in super().execute(op, operands)]
@@ -108,11 +112,13 @@ class _Noisy(Interpreter):
         # Terms that cancel leave the error that they had.
         terms = operands if op.kind in (ops.add, ops.sub, ops.reduce, ops.matmul, ops.conv) else ()
         size = max(map(_magnitude, (x, *terms))) * _NOISE[x.dtype.name]
-        if self.snaps and size:
+        moved = x.astype(float) + size * signs
+        if self.snapped and size:
             # Noise would step over an exact equality, such as that of a saturated tanh with one.
             grid = 2 ** np.ceil(np.log2(size) + 1 + self.sign)
-            return np.asarray(np.round(x.astype(float) / grid) * grid, x.dtype)
-        return np.asarray(x.astype(float) + size * signs, x.dtype)
+            chosen = self.rng.random(x.shape) < self.snapped
+            moved = np.where(chosen, np.round(x.astype(float) / grid) * grid, moved)
+        return np.asarray(moved, x.dtype)
 
 
 class Trial(NamedTuple):
@@ -160,7 +166,8 @@ def _fault(got, wanted, noisy):
     for x in noisy:
         limit = np.maximum(limit, 4 * np.asarray(_distance(x, wanted), float))
     if wanted.dtype in FLOATS:
-        limit += (HALF_TOLERANCE if wanted.dtype in HALVES else TOLERANCE) * _magnitude(wanted)
+        share = HALF_TOLERANCE if wanted.dtype in HALVES else TOLERANCE
+        limit += max(share * _magnitude(wanted), _SMALLEST_NORMAL)
     elif limit.any():
         # A position or a bit pattern that moves at all may move anywhere.
         limit = np.where(limit > 0, np.inf, 0)
