@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from pass_support import after, assert_rewrites, build, counts, kinds, only, run, tensor, weights
 
+import tensorkiln as tk
 from tensorkiln import ops
 from tensorkiln.ir import dims
 from tensorkiln.ir.types import F32, I8, I64, U8
 from tensorkiln.passes.layout import assign_layout, minimise_transposes
-from tensorkiln.passes.space_to_depth import crop_filter_gradient, space_to_depth
+from tensorkiln.passes.space_to_depth import space_to_depth
 
 P = [0, 3, 1, 2]
 to_last = partial(assign_layout, channels_last=True)
@@ -179,7 +180,7 @@ def test_space_to_depth_of_a_resnet_stem():
     assert (op.pads, op.strides, op.result.shape) == (((2, 1), (2, 1)), (1, 1), (2, 112, 112, 64))
 
 
-def test_space_to_depth_along_one_axis_and_its_filter_gradient():
+def test_space_to_depth_along_one_axis():
     def function(b, x):
         filters = b.constant([[[[1, 10, 100], [0, 0, 0]]]], F32)
         return b.conv(x, filters, strides=[2, 2], pads=[(0, 0), (1, 1)], channels_last=True)
@@ -188,11 +189,16 @@ def test_space_to_depth_along_one_axis_and_its_filter_gradient():
     result = after(fold_blocks, build(function, tensor(1, 2, 4, 1)), [x])
     assert only(result, ops.conv).strides == (1, 1)
     assert run(result, [x])[0].ravel().tolist() == [210, 432]
-    # The padded gradient [1, 2, 4, 6], with the column in its block as the channel.
-    folded = np.float32([[1, 4], [2, 6], [0, 0], [0, 0]]).reshape(1, 4, 1, 2)
-    b = ops.Builder()
-    gradient = crop_filter_gradient(b, b.constant(folded), [2, 3], [0, 1], 2)
-    assert gradient.constant.tolist() == [[[[2, 4, 6], [0, 0, 0]]]]
+
+
+def test_the_filter_gradient_of_a_strided_stem_has_the_filters_own_shape():
+    def function(b, x, filters):
+        return b.conv(x, filters, strides=[2, 2], pads=[(0, 0), (1, 1)], channels_last=True)
+
+    graph = tk.Graph(build(function, tensor(1, 2, 4, 1), tensor(1, 1, 2, 3)))
+    x = np.float32([[1, 2, 3, 4], [0, 0, 0, 0]]).reshape(1, 2, 4, 1)
+    program = tk.compile(tk.gradients(graph, of="y0", wrt=["x1"]))
+    assert program(x, np.ones((1, 1, 2, 3), F32)).tolist() == [[[[2, 4, 6], [0, 0, 0]]]]
 
 
 @pytest.mark.parametrize("stride", [2, 3])

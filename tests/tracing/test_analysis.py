@@ -1,6 +1,5 @@
 """Aliases, the order of effects, and what the clusterer and the state pass make of them."""
 
-import itertools
 import random
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 from tensorkiln import KilnError, ops
-from tensorkiln.analysis.aliases import ANYTHING, Aliases
+from tensorkiln.analysis.aliases import ANYTHING, Aliases, union
 from tensorkiln.analysis.effects import Effects
 from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Effect, Module, OpKind, Region, ResourceType, TensorType
@@ -66,15 +65,15 @@ def test_a_returned_argument_aliases_the_callers_operand():
     u, v = b.handles(2)
     first, _ = b.call(forward, u, v, results=2)
     aliases = Aliases(b.region)
-    assert aliases.may_alias(first, v) and not aliases.may_alias(first, u)
+    assert aliases.of(first) == {v}
 
 
 def test_an_if_unions_its_branches_and_an_identity_forwards():
     b = Sketch()
-    u, v, w = b.handles(3)
+    u, v, _ = b.handles(3)
     chosen = b.emit(resources.after, b.either(u, v))
     aliases = Aliases(b.region)
-    assert [aliases.may_alias(chosen, other) for other in (u, v, w)] == [True, True, False]
+    assert aliases.of(chosen) == {u, v}
 
 
 def test_a_loop_unions_to_a_fixed_point():
@@ -96,18 +95,17 @@ def test_what_makes_two_handles_one_resource():
     others.append(b.variable("v"))
     unknown = b.emit(MYSTERY)
     aliases = Aliases(b.region)
-    assert aliases.may_alias(named, twin)
-    assert not any(
-        itertools.starmap(aliases.may_alias, itertools.combinations([named, *others], 2))
-    )
-    assert all(aliases.may_alias(unknown, other) for other in others)
+    assert aliases.of(named) == aliases.of(twin)
+    assert len(union(map(aliases.of, [named, *others]))) == 1 + len(others)
+    assert aliases.of(unknown) == ANYTHING
 
 
 def test_each_call_makes_its_own_anonymous_resource():
     f, b = Sketch(), Sketch()
     make = f.function(f.variable(), f.variable("shared"))
     first, second = b.call(make, results=2), b.call(make, results=2)
-    assert list(map(Aliases(b.region).may_alias, first, second)) == [False, True]
+    of = Aliases(b.region).of
+    assert of(first[0]).isdisjoint(of(second[0])) and of(first[1]) == of(second[1])
 
 
 def test_recursion_hides_results_but_not_effects():

@@ -67,10 +67,6 @@ class Aliases:
         op = handle.producer(resources.variable)
         return frozenset([resource_of(op)]) if op else ANYTHING
 
-    def may_alias(self, a: Value, b: Value) -> bool:
-        first, second = self.of(a), self.of(b)
-        return ANYTHING in (first, second) or not first.isdisjoint(second)
-
     def at_call(self, call: Op, inner: Resources) -> Resources:
         """A callee's resources as the caller sees them."""
         arguments = dict(zip(call.callee.body.params, call.operands, strict=True))

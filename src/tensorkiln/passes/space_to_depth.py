@@ -1,6 +1,7 @@
 """A strided first convolution as an unstrided one, over blocks of pixels.
 
 The filter gains taps of zero, so an input that is not finite can reach a few more outputs.
+Gradients are taken before this pass, so they are the source filter's, and need no unfolding.
 """
 
 from __future__ import annotations
@@ -107,16 +108,3 @@ def _fold_filters(b: Builder, filters: Value, low_pads: Sequence[Dim], block: in
     filters = b.reshape(filters, [features, channels, rows, block, columns, block])
     filters = b.transpose(filters, [0, 3, 5, 1, 2, 4])
     return b.reshape(filters, [features, block * block * channels, rows, columns])
-
-
-def crop_filter_gradient(
-    b: Builder, gradient: Value, window: Sequence[Dim], low_pads: Sequence[Dim], block: int
-) -> Value:
-    """The gradient of the source's filters, with this window and pads, from the folded ones'."""
-    features, depth, rows, columns = gradient.shape
-    channels = depth // (block * block)
-    gradient = b.reshape(gradient, [features, block, block, channels, rows, columns])
-    gradient = b.transpose(gradient, [0, 3, 4, 1, 5, 2])
-    gradient = b.reshape(gradient, [features, channels, rows * block, columns * block])
-    starts = [0, 0, *(-low % block for low in low_pads)]
-    return b.slice(gradient, starts, [features, channels, *window])
