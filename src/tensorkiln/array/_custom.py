@@ -18,8 +18,9 @@ from tensorkiln.pipeline import CUSTOM_OPS
 from tensorkiln.quantization.custom import declare
 from tensorkiln.tracing.context import tracing
 from tensorkiln.tracing.dtypes import to_dtype
+from tensorkiln.tracing.operands import value_of
 from tensorkiln.tracing.sizes import to_dim
-from tensorkiln.tracing.tensor import Tensor, value_of
+from tensorkiln.tracing.tensor import Tensor
 
 F = TypeVar("F", bound=Callable[..., Any])
 

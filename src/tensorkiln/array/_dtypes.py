@@ -12,7 +12,8 @@ from tensorkiln.errors import KilnError
 from tensorkiln.ir import DType
 from tensorkiln.ir.types import BOOL, DTYPES, F32, FLOATS, I64, INTEGERS, NUMBERS
 from tensorkiln.tracing.dtypes import category, to_dtype, wider
-from tensorkiln.tracing.tensor import Tensor, common_dtype, eager_tensor
+from tensorkiln.tracing.operands import common_dtype
+from tensorkiln.tracing.tensor import Tensor, eager_tensor
 
 _KINDS: dict[str, Collection[DType]] = {
     "bool": [BOOL],

@@ -21,7 +21,8 @@ from tensorkiln.array._math import (
     without_gradient,
 )
 from tensorkiln.tracing.context import builder
-from tensorkiln.tracing.tensor import Tensor, value_of
+from tensorkiln.tracing.operands import value_of
+from tensorkiln.tracing.tensor import Tensor
 
 
 def _bitcast(x: Tensor, dtype: Any) -> Tensor:

@@ -17,8 +17,9 @@ from tensorkiln.array._shapes import (
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.ir import dims
 from tensorkiln.tracing.context import builder
+from tensorkiln.tracing.operands import promoted
 from tensorkiln.tracing.sizes import to_dim, to_size
-from tensorkiln.tracing.tensor import Tensor, promoted
+from tensorkiln.tracing.tensor import Tensor
 
 
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:

@@ -15,16 +15,9 @@ from tensorkiln.ir.types import BOOL, FLOATS, I64, INTEGERS, U8, U64
 from tensorkiln.ops import derivatives
 from tensorkiln.tracing.context import builder
 from tensorkiln.tracing.dtypes import category, to_dtype
+from tensorkiln.tracing.operands import aligned, promoted, value_of
 from tensorkiln.tracing.sizes import to_axes, to_axis, to_size
-from tensorkiln.tracing.tensor import (
-    Function,
-    Tensor,
-    aligned,
-    comparison,
-    elementwise,
-    promoted,
-    value_of,
-)
+from tensorkiln.tracing.tensor import Function, Tensor, comparison, elementwise
 
 Axes = int | Sequence[int] | None
 

@@ -9,8 +9,9 @@ from tensorkiln.errors import ShapeError
 from tensorkiln.formats.common import einsum as summation
 from tensorkiln.ir import Value, dims
 from tensorkiln.tracing.context import builder
+from tensorkiln.tracing.operands import aligned, promoted
 from tensorkiln.tracing.sizes import to_axes, to_axis
-from tensorkiln.tracing.tensor import Tensor, aligned, promoted
+from tensorkiln.tracing.tensor import Tensor
 
 
 def _require_paired(x: Value, own: Sequence[int], y: Value, other: Sequence[int]) -> None:

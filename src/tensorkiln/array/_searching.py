@@ -26,8 +26,9 @@ from tensorkiln.ops import dynamic
 from tensorkiln.tracing.context import builder, contents
 from tensorkiln.tracing.control import while_loop
 from tensorkiln.tracing.indexing import true_places
+from tensorkiln.tracing.operands import promoted, value_of
 from tensorkiln.tracing.sizes import to_axis, to_size
-from tensorkiln.tracing.tensor import Tensor, promoted, value_of
+from tensorkiln.tracing.tensor import Tensor
 
 
 def nonzero(x: Any, /) -> tuple[Tensor, ...]:

@@ -14,6 +14,7 @@ from tensorkiln.ir import Value, dims
 from tensorkiln.ir.types import BOOL, F32, F64, FLOATS, INTEGERS, format_shape
 from tensorkiln.tracing.context import builder
 from tensorkiln.tracing.dtypes import to_dtype
+from tensorkiln.tracing.operands import common_dtype, promoted, value_of
 from tensorkiln.tracing.sizes import (
     Size,
     as_list,
@@ -24,7 +25,7 @@ from tensorkiln.tracing.sizes import (
     to_shape,
     to_size,
 )
-from tensorkiln.tracing.tensor import Tensor, check_device, common_dtype, promoted, value_of
+from tensorkiln.tracing.tensor import Tensor, check_device
 
 
 def asarray(

@@ -9,8 +9,9 @@ from tensorkiln import ops
 from tensorkiln.errors import KilnError
 from tensorkiln.ir import OpKind
 from tensorkiln.tracing.context import builder
+from tensorkiln.tracing.operands import promoted
 from tensorkiln.tracing.sizes import to_axis
-from tensorkiln.tracing.tensor import Tensor, promoted
+from tensorkiln.tracing.tensor import Tensor
 
 
 def real(x: Any) -> Tensor:

@@ -13,7 +13,8 @@ from tensorkiln.errors import KilnError
 from tensorkiln.ir.types import I64
 from tensorkiln.nn._activations import real
 from tensorkiln.tracing.context import builder
-from tensorkiln.tracing.tensor import Tensor, value_of
+from tensorkiln.tracing.operands import value_of
+from tensorkiln.tracing.tensor import Tensor
 from tensorkiln.tracing.variables import Variable
 
 _shared_state = Variable(secrets.randbits(63), name="random_state")

@@ -13,9 +13,10 @@ from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops import derivatives
 from tensorkiln.tracing.context import builder, users_line
 from tensorkiln.tracing.control import without_effects
+from tensorkiln.tracing.operands import value_of
 from tensorkiln.tracing.structure import flatten, mapped, rebuild
 from tensorkiln.tracing.tape import GradientTape
-from tensorkiln.tracing.tensor import Tensor, value_of
+from tensorkiln.tracing.tensor import Tensor
 from tensorkiln.tracing.traced import is_array
 
 

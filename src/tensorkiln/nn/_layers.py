@@ -13,8 +13,9 @@ from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import BOOL, F32, INTEGERS
 from tensorkiln.ops import quantized
 from tensorkiln.tracing.context import builder, contents
+from tensorkiln.tracing.operands import common_dtype, promoted, value_of
 from tensorkiln.tracing.sizes import Size, to_axes, to_axis, to_dim, to_size
-from tensorkiln.tracing.tensor import Tensor, common_dtype, promoted, value_of
+from tensorkiln.tracing.tensor import Tensor
 from tensorkiln.tracing.variables import Variable
 
 

@@ -10,8 +10,9 @@ from tensorkiln.ir.types import FLOATS, format_shape
 from tensorkiln.nn._activations import log_softmax, softplus
 from tensorkiln.nn._layers import checked_indices
 from tensorkiln.tracing.context import builder
+from tensorkiln.tracing.operands import promoted, value_of
 from tensorkiln.tracing.sizes import to_axis, to_shape
-from tensorkiln.tracing.tensor import Tensor, promoted, value_of
+from tensorkiln.tracing.tensor import Tensor
 
 
 def _reduced(losses: Tensor, reduction: str, counted: Tensor | None = None) -> Tensor:

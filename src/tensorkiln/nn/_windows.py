@@ -11,8 +11,9 @@ from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops.resizing import Method
 from tensorkiln.tracing.context import builder
+from tensorkiln.tracing.operands import promoted, value_of
 from tensorkiln.tracing.sizes import to_dim, to_int
-from tensorkiln.tracing.tensor import Tensor, promoted, value_of
+from tensorkiln.tracing.tensor import Tensor
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]

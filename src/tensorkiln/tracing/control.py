@@ -15,8 +15,9 @@ from tensorkiln.ops import resources
 from tensorkiln.passes.state import thread_state
 from tensorkiln.tracing.context import Trace, builder, contents, users_line
 from tensorkiln.tracing.dtypes import category, wider
+from tensorkiln.tracing.operands import NUMBERS, common_dtype, value_of
 from tensorkiln.tracing.structure import Layout, describe, flatten, leaves_like, mapped, rebuild
-from tensorkiln.tracing.tensor import NUMBERS, Tensor, common_dtype, value_of
+from tensorkiln.tracing.tensor import Tensor
 
 
 @contextmanager

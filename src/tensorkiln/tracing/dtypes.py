@@ -32,3 +32,12 @@ def wider(a: DType, b: DType) -> DType:
     if a == b or category(a) != category(b):
         return max(a, b, key=category)
     return to_dtype(np.promote_types(*(F32 if side in HALVES else side for side in (a, b))))
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is of integers that a size may well exceed."""
+    return dtype in INTEGERS and dtype.itemsize < 4
+
+
+def holds(dtype: DType, number: int) -> bool:
+    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)

@@ -15,7 +15,8 @@ from tensorkiln.tracing.compiled import Compiled
 from tensorkiln.tracing.context import builder, contents, hold
 from tensorkiln.tracing.dtypes import category
 from tensorkiln.tracing.inlining import inline
-from tensorkiln.tracing.tensor import Tensor, is_symbolic, value_of
+from tensorkiln.tracing.operands import is_symbolic, value_of
+from tensorkiln.tracing.tensor import Tensor
 from tensorkiln.tracing.variables import Variable
 
 _compiled: weakref.WeakKeyDictionary[Module, Compiled] = weakref.WeakKeyDictionary()

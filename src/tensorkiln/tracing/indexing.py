@@ -13,8 +13,9 @@ from tensorkiln.ir.types import BOOL, I64, INTEGERS, format_shape
 from tensorkiln.ops import dynamic
 from tensorkiln.tracing.context import builder
 from tensorkiln.tracing.dtypes import category
+from tensorkiln.tracing.operands import common_dtype, value_of
 from tensorkiln.tracing.sizes import Size, to_dim, to_int
-from tensorkiln.tracing.tensor import Tensor, common_dtype, value_of
+from tensorkiln.tracing.tensor import Tensor
 
 
 def indexed(x: Value, key: Any) -> Value:

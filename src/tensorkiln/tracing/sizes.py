@@ -17,7 +17,8 @@ def _as_tensor(function: Callable[[Any, Any], Any], *, swapped: bool = False) ->
     """Arithmetic whose result is no size."""
 
     def method(self: Size, other: Any) -> Any:
-        from tensorkiln.tracing.tensor import Tensor, value_of
+        from tensorkiln.tracing.operands import value_of
+        from tensorkiln.tracing.tensor import Tensor
 
         if not isinstance(other, (Size, int, float, np.number)):
             return NotImplemented
@@ -52,7 +53,8 @@ def _comparison(of_tensors: Callable[[Any, Any], Any], answer: Callable[[Dim, Di
     """A bool where that is known, and otherwise a tensor, as for `cond`."""
 
     def method(self: Size, other: Any) -> Any:
-        from tensorkiln.tracing.tensor import Tensor, value_of
+        from tensorkiln.tracing.operands import value_of
+        from tensorkiln.tracing.tensor import Tensor
 
         if not isinstance(other, (Size, int, np.integer)):
             return _as_tensor(of_tensors)(self, other)

@@ -13,8 +13,9 @@ from tensorkiln.ir.traverse import reads
 from tensorkiln.ir.types import BOOL, FLOATS, I64
 from tensorkiln.ops import derivatives
 from tensorkiln.tracing.context import Recorder, Trace, builder, users_line
+from tensorkiln.tracing.operands import value_of
 from tensorkiln.tracing.structure import describe, flatten, parts_like, rebuild
-from tensorkiln.tracing.tensor import Tensor, value_of
+from tensorkiln.tracing.tensor import Tensor
 from tensorkiln.tracing.variables import Variable
 
 

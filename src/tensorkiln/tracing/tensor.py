@@ -1,11 +1,10 @@
-"""The tensor, eager or traced: its operators, and how operands become values."""
+"""The tensor, eager or traced, and its operators."""
 
 from __future__ import annotations
 
-import functools
 import importlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
@@ -14,11 +13,19 @@ from tensorkiln import ops
 from tensorkiln.errors import KilnError, ShapeError
 from tensorkiln.ir import Array, Dim, DType, OpKind, Region, Value
 from tensorkiln.ir.traverse import free_symbols
-from tensorkiln.ir.types import BOOL, F32, F64, FLOATS, I64, INTEGERS, U8, U64, format_shape
+from tensorkiln.ir.types import BOOL, F64, FLOATS, INTEGERS, U8, U64
 from tensorkiln.tracing.context import Recorder, Trace, builder, contents, hold, users_line
-from tensorkiln.tracing.dtypes import category, to_dtype, wider
+from tensorkiln.tracing.dtypes import holds, is_narrow, to_dtype
 from tensorkiln.tracing.names import STANDARD_NAMES
-from tensorkiln.tracing.sizes import Size, to_axis, to_dim, to_size
+from tensorkiln.tracing.operands import (
+    NUMBERS,
+    Readable,
+    aligned,
+    common_dtype,
+    promoted as promoted,
+    value_of as value_of,
+)
+from tensorkiln.tracing.sizes import Size, to_axis, to_size
 from tensorkiln.tracing.structure import flatten
 
 if TYPE_CHECKING:
@@ -26,104 +33,8 @@ if TYPE_CHECKING:
 
 Function = Callable[..., "Tensor"]
 
-NUMBERS = (bool, int, float)
 # NumPy's sum of bools is their or, their product is their and, and so on.
 _ALSO_OF_BOOLS = (ops.add, ops.mul, ops.maximum, ops.minimum, ops.abs_, ops.less, ops.less_equal)
-
-
-def common_dtype(operands: Sequence[Any]) -> DType:
-    """Tensors and NumPy's arrays decide. A number can only raise bool to int64, or that to float32.
-
-    Beside a tensor, NumPy's float64 counts as a number, since it is seldom meant.
-    """
-    leaves = [leaf for x in operands for leaf in _leaves(x)]
-    strong = [x.dtype for x in leaves if isinstance(x, Tensor)]
-    others = [(x, _own_dtype(x)) for x in leaves if not isinstance(x, Tensor)]
-    if builder().numpy_keeps_dtypes:
-        strong += [
-            own
-            for x, own in others
-            if not isinstance(x, Size) and type(x) not in NUMBERS
-            if own != F64 or (not strong and hasattr(x, "dtype"))
-        ]
-    dtype = functools.reduce(wider, strong, BOOL)
-    for _, own in others:
-        if category(own) > category(dtype):
-            dtype = (BOOL, I64, F32)[category(own)]
-    return dtype
-
-
-def _own_dtype(x: Any) -> DType:
-    return I64 if isinstance(x, Size) or type(x) is int else to_dtype(np.asarray(x).dtype)
-
-
-def is_symbolic(x: Any) -> bool:
-    """Whether NumPy cannot be asked to convert it."""
-    nested = isinstance(x, (list, tuple))
-    return any(map(is_symbolic, x)) if nested else isinstance(x, (Size, Tensor))
-
-
-def _leaves(x: Any) -> list[Any]:
-    if isinstance(x, (list, tuple)) and is_symbolic(x):
-        return [leaf for item in x for leaf in _leaves(item)]
-    return [x]
-
-
-def value_of(x: Any, dtype: DType | None = None) -> Value:
-    b = builder()
-    if isinstance(x, Tensor):
-        return x._in(b) if dtype is None else b.cast(x._in(b), dtype)
-    if dtype is None:
-        dtype = to_dtype(np.asarray(x).dtype) if hasattr(x, "__array__") else common_dtype([x])
-    if isinstance(x, Size):
-        if _is_narrow(dtype):
-            limits, message = np.iinfo(dtype), _out_of_range(x, dtype)
-            b.require_at_least(to_dim(x), limits.min, message)
-            b.require_at_least(limits.max, to_dim(x), message)
-        return b.cast(b.from_sizes(to_dim(x)), dtype)
-    if is_symbolic(x):
-        return b.stack([value_of(item, dtype) for item in x], 0)
-    return b.constant(as_array(x, dtype))
-
-
-def as_array(x: Any, dtype: DType) -> Array:
-    """A copy. As NumPy does for Python's integers, it refuses those that do not fit."""
-    given = np.asarray(x)
-    whole = given.dtype in INTEGERS
-    if given.dtype.kind in ("fO" if dtype in INTEGERS else "O") and type(x) in (int, list, tuple):
-        # NumPy makes floats or objects of integers that no one dtype holds.
-        exact = np.array(x, object)
-        if whole := all(type(item) is int for item in exact.flat):
-            given = exact
-    if not whole and given.dtype.kind in "cOSU":
-        to_dtype(given.dtype)
-    if dtype in INTEGERS and whole and given.size and given.dtype != dtype:
-        for end in (int(given.min()), int(given.max())):
-            if not _holds(dtype, end):
-                raise ShapeError(f"{users_line()}: {_out_of_range(end, dtype)}")
-    with np.errstate(over="ignore"):
-        return np.array(given, dtype, order="C")
-
-
-def _out_of_range(number: int | Size, dtype: DType) -> str:
-    return (
-        f"{number} is out of range for {dtype.name}: "
-        "convert the tensor to a wider dtype with astype"
-    )
-
-
-def _is_narrow(dtype: DType) -> bool:
-    """Whether it is of integers that a size may well exceed."""
-    return dtype in INTEGERS and dtype.itemsize < 4
-
-
-def _holds(dtype: DType, number: int) -> bool:
-    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
-
-
-def promoted(*operands: Any, floating: bool = False) -> list[Value]:
-    dtype = common_dtype(operands)
-    return [value_of(x, F32 if floating and dtype not in FLOATS else dtype) for x in operands]
 
 
 def elementwise(kind: OpKind, *, floating: bool = False) -> Function:
@@ -157,9 +68,9 @@ def comparison(kind: OpKind) -> Function:
 
 
 def _comparable(x: Any, dtype: DType) -> Any:
-    if type(x) is int and not _holds(dtype, x):
+    if type(x) is int and not holds(dtype, x):
         return math.inf if x > 0 else -math.inf
-    return Tensor(value_of(x)) if isinstance(x, Size) and _is_narrow(dtype) else x
+    return Tensor(value_of(x)) if isinstance(x, Size) and is_narrow(dtype) else x
 
 
 def _equality(kind: OpKind) -> Any:
@@ -171,17 +82,6 @@ def _equality(kind: OpKind) -> Any:
         return compare(self, other) if numeric else NotImplemented
 
     return method
-
-
-def aligned(*values: Value) -> list[Value]:
-    try:
-        return builder().align(*values)
-    except ShapeError:
-        shapes = " and ".join(format_shape(value.shape) for value in values)
-        raise ShapeError(
-            f"{users_line()}: the shapes {shapes} do not broadcast. Counting from the last axis, "
-            "sizes must be equal or 1: reshape or transpose an operand, or add an axis with None"
-        ) from None
 
 
 def swapped(function: Function) -> Function:
@@ -248,7 +148,7 @@ def _reduction(name: str) -> Any:
     return method
 
 
-class Tensor:
+class Tensor(Readable):
     """An array that never changes. One that is traced has a dtype and a shape, but no contents."""
 
     __slots__ = ("_region", "_value")

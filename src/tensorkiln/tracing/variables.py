@@ -18,8 +18,9 @@ from tensorkiln.ops import resources
 from tensorkiln.tracing.context import Recorder, Trace, builder, contents, hold, users_line
 from tensorkiln.tracing.dtypes import category, to_dtype
 from tensorkiln.tracing.manager import MANAGER
+from tensorkiln.tracing.operands import common_dtype, value_of
 from tensorkiln.tracing.scopes import current_scope
-from tensorkiln.tracing.tensor import Tensor, common_dtype, value_of
+from tensorkiln.tracing.tensor import Tensor
 
 
 def _in_place(combine: Callable[[Any, Any], Any]) -> Any:
