@@ -24,6 +24,25 @@ from numpy import (
 )
 
 from tensorkiln.array import linalg
+from tensorkiln.array._creation import (
+    arange,
+    asarray,
+    astype,
+    empty,
+    empty_like,
+    eye,
+    from_dlpack,
+    full,
+    full_like,
+    linspace,
+    meshgrid,
+    ones,
+    ones_like,
+    tril,
+    triu,
+    zeros,
+    zeros_like,
+)
 from tensorkiln.array._dtypes import Info as _Info, can_cast, finfo, iinfo, isdtype, result_type
 from tensorkiln.array._floats import atan2, copysign, hypot, nextafter, signbit
 from tensorkiln.array._math import (
@@ -31,11 +50,6 @@ from tensorkiln.array._math import (
     acos,
     acosh,
     add,
-    all,
-    any,
-    argmax,
-    argmin,
-    argsort,
     asin,
     asinh,
     atan,
@@ -51,8 +65,6 @@ from tensorkiln.array._math import (
     conj,
     cos,
     cosh,
-    cumulative_prod,
-    cumulative_sum,
     divide,
     equal,
     erf,
@@ -76,36 +88,45 @@ from tensorkiln.array._math import (
     logical_not,
     logical_or,
     logical_xor,
-    max,
     maximum,
-    mean,
-    min,
     minimum,
     multiply,
     negative,
     not_equal,
     positive,
     pow,
-    prod,
     real,
     reciprocal,
     round,
     sign,
     sin,
     sinh,
-    sort,
     sqrt,
     square,
-    std,
     subtract,
-    sum,
     tan,
     tanh,
     trunc,
-    var,
     where,
 )
 from tensorkiln.array._products import einsum, tensordot, vecdot
+from tensorkiln.array._reductions import (
+    all,
+    any,
+    argmax,
+    argmin,
+    argsort,
+    cumulative_prod,
+    cumulative_sum,
+    max,
+    mean,
+    min,
+    prod,
+    sort,
+    std,
+    sum,
+    var,
+)
 from tensorkiln.array._searching import (
     count_nonzero,
     isin,
@@ -118,28 +139,15 @@ from tensorkiln.array._searching import (
     unique_values,
 )
 from tensorkiln.array._shapes import (
-    arange,
-    asarray,
-    astype,
     broadcast_arrays,
     broadcast_shapes,
     broadcast_to,
     concat,
     diff,
-    empty,
-    empty_like,
     expand_dims,
-    eye,
     flip,
-    from_dlpack,
-    full,
-    full_like,
-    linspace,
     matrix_transpose,
-    meshgrid,
     moveaxis,
-    ones,
-    ones_like,
     pad,
     permute_dims,
     reshape,
@@ -149,13 +157,9 @@ from tensorkiln.array._shapes import (
     take,
     take_along_axis,
     tile,
-    tril,
-    triu,
     unstack,
-    zeros,
-    zeros_like,
 )
-from tensorkiln.tracing import names as _names
+from tensorkiln.tracing import spellings as _spellings
 from tensorkiln.tracing.tensor import Tensor, floor_divide, matmul, remainder
 
 __array_api_version__ = "2025.12"
@@ -325,4 +329,4 @@ __all__ = [
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        raise _names.no_such_name(__name__, name, __all__, _names.STANDARD_NAMES)
+        raise _spellings.no_such_name(__name__, name, __all__, _spellings.STANDARD_NAMES)

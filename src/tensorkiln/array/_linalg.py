@@ -5,20 +5,14 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tensorkiln.array import _math
-from tensorkiln.array._shapes import (
-    arange,
-    astype,
-    expand_dims,
-    matrices,
-    moveaxis,
-    roll,
-)
+from tensorkiln.array import _math, _reductions
+from tensorkiln.array._creation import arange, astype
+from tensorkiln.array._shapes import expand_dims, matrices, moveaxis, roll
 from tensorkiln.errors import ShapeError, UnsupportedError
 from tensorkiln.ir import dims
 from tensorkiln.tracing.context import builder
 from tensorkiln.tracing.operands import promoted
-from tensorkiln.tracing.sizes import to_dim, to_size
+from tensorkiln.tracing.sizes import Axes, to_dim, to_size
 from tensorkiln.tracing.tensor import Tensor
 
 
@@ -37,7 +31,7 @@ def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
-    return _math.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
+    return _reductions.sum(diagonal(x, offset=offset), axis=-1, dtype=dtype)
 
 
 def outer(x1: Any, x2: Any, /) -> Tensor:
@@ -47,21 +41,20 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
     return a[:, None] * b
 
 
-def vector_norm(
-    x: Any, /, *, axis: _math.Axes = None, keepdims: bool = False, ord: float = 2
-) -> Tensor:
+def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """Its gradient at zero is zero."""
     if isinstance(ord, str):
         raise ShapeError(f"the order of a vector's norm is a number, not {ord!r}: see matrix_norm")
     (value,) = promoted(x, floating=True)
     # Squares of sixteen-bit floats overflow early.
     sizes = abs(Tensor(builder().widen(value)))
+    along: dict[str, Any] = {"axis": axis, "keepdims": keepdims}
     if math.isinf(ord):
-        norm = (_math.max if ord > 0 else _math.min)(sizes, axis=axis, keepdims=keepdims)
+        norm = (_reductions.max if ord > 0 else _reductions.min)(sizes, **along)
     elif ord in (0, 1):
-        norm = _math.sum(sizes if ord else sizes != 0, axis=axis, keepdims=keepdims)
+        norm = _reductions.sum(sizes if ord else sizes != 0, **along)
     else:
-        total = _math.sum(sizes * sizes if ord == 2 else sizes**ord, axis=axis, keepdims=keepdims)
+        total = _reductions.sum(sizes * sizes if ord == 2 else sizes**ord, **along)
         root = _math.sqrt(total) if ord == 2 else total ** (1 / ord)
         norm = _math.where(total == 0, 0, root) if ord > 0 else root
     return astype(norm, value.dtype)
@@ -73,5 +66,5 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") 
     if isinstance(ord, str) or abs(ord) not in (1, math.inf):
         raise UnsupportedError(f"the norm {ord!r} needs singular values: use 'fro', 1 or inf")
     sums = vector_norm(matrices(x), axis=-2 if abs(ord) == 1 else -1, ord=1)
-    norm = (_math.max if ord > 0 else _math.min)(sums, axis=-1)
+    norm = (_reductions.max if ord > 0 else _reductions.min)(sums, axis=-1)
     return expand_dims(norm, (-2, -1)) if keepdims else norm

@@ -7,19 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorkiln.array._math import Axes, any, cumulative_sum, isnan, sort, sum, where
-from tensorkiln.array._shapes import (
-    arange,
-    asarray,
-    astype,
-    broadcast_to,
-    full,
-    pad,
-    repeat_evenly,
-    reshape,
-    stack,
-    take,
-)
+from tensorkiln.array._creation import arange, asarray, astype, full
+from tensorkiln.array._math import isnan, where
+from tensorkiln.array._reductions import any, cumulative_sum, sort, sum
+from tensorkiln.array._shapes import broadcast_to, pad, repeat_evenly, reshape, stack, take
 from tensorkiln.errors import ShapeError
 from tensorkiln.ir.types import BOOL, F64, FLOATS, I8, I64
 from tensorkiln.ops import dynamic
@@ -27,7 +18,7 @@ from tensorkiln.tracing.context import builder, contents
 from tensorkiln.tracing.control import while_loop
 from tensorkiln.tracing.indexing import true_places
 from tensorkiln.tracing.operands import promoted, value_of
-from tensorkiln.tracing.sizes import to_axis, to_size
+from tensorkiln.tracing.sizes import Axes, to_axis, to_size
 from tensorkiln.tracing.tensor import Tensor
 
 

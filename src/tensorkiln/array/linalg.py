@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from tensorkiln.array._linalg import cross, diagonal, matrix_norm, outer, trace, vector_norm
 from tensorkiln.array._products import tensordot, vecdot
 from tensorkiln.array._shapes import matrix_transpose
-from tensorkiln.tracing import names as _names
+from tensorkiln.tracing import spellings as _spellings
 from tensorkiln.tracing.tensor import matmul
 
 __all__ = [
@@ -24,4 +24,6 @@ __all__ = [
 if not _TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        raise _names.no_such_name(__name__, name, __all__, {"norm": "vector_norm or matrix_norm"})
+        raise _spellings.no_such_name(
+            __name__, name, __all__, {"norm": "vector_norm or matrix_norm"}
+        )

@@ -11,6 +11,28 @@ from tensorkiln.ir.traverse import copy_op, free_symbols, map_dims, reads
 from tensorkiln.ops import Builder
 
 
+class Copier:
+    """Copies the ops of `program`, with `sizes` for its symbols and new ones for those it binds."""
+
+    def __init__(self, b: Builder, program: Sequence[Op], sizes: Mapping[Symbol, Dim]) -> None:
+        self.sizes = dict(sizes)
+        self._fresh: dict[Symbol, Symbol] = {}
+        for old in (symbol for op in Region(ops=list(program)).walk() for symbol in op.defines):
+            limit = None if old.limit is None else self.size(old.limit)
+            self._fresh[old] = b.fresh_symbol(signed=old.signed, limit=limit)
+            self.sizes[old] = self._fresh[old].dim
+
+    def size(self, size: Dim) -> Dim:
+        return dims.substitute(size, self.sizes)
+
+    def copy(self, op: Op, values: dict[Value, Value]) -> Op:
+        copy = copy_op(op, values, self.size if self.sizes else None)
+        for inner in Region(ops=[copy]).walk():
+            if inner.defines:
+                inner.attrs = {**inner.attrs, "defines": tuple(map(self._fresh.get, inner.defines))}
+        return copy
+
+
 class Replay(NamedTuple):
     program: list[Op]
     results: list[Value]
@@ -24,30 +46,18 @@ def replay(
 ) -> Replay:
     """Emits what the region's results need. `sizes` stand for the symbols of its parameters."""
     needed = _needed(region)
-    renamed = dict(sizes or {})
-
-    def change(size: Dim) -> Dim:
-        return dims.substitute(size, renamed)
-
-    symbols: dict[Symbol, Symbol] = {}
-    for old in (symbol for op in Region(ops=needed).walk() for symbol in op.defines):
-        limit = None if old.limit is None else change(old.limit)
-        symbols[old] = b.fresh_symbol(signed=old.signed, limit=limit)
-        renamed[old] = symbols[old].dim
+    copier = Copier(b, needed, sizes or {})
     values = dict(zip(region.params, arguments, strict=True))
     program, outer = [], (b.origin, b.device)
     for op in needed:
-        copy = copy_op(op, values, change if renamed else None)
-        for inner in Region(ops=[copy]).walk():
-            if inner.defines:
-                inner.attrs = {**inner.attrs, "defines": tuple(map(symbols.get, inner.defines))}
+        copy = copier.copy(op, values)
         b.origin, b.device = op.origin, op.device
         results = b.emit_all(copy.kind, *copy.operands, regions=copy.regions, **copy.attrs)
         copy.results = tuple(results)
         values.update(zip(op.results, results, strict=True))
         program.append(copy)
     b.origin, b.device = outer
-    b.region.checks += [Check(*map_dims(tuple(check), change)) for check in region.checks]
+    b.region.checks += [Check(*map_dims(tuple(check), copier.size)) for check in region.checks]
     return Replay(program, [values.get(value, value) for value in region.results])
 
 

@@ -13,7 +13,7 @@ from typing import TypeAlias
 
 from tensorkiln import ops
 from tensorkiln.autodiff import listwise
-from tensorkiln.autodiff.embedding import embedded, summed_rows
+from tensorkiln.autodiff.putting_back import embedded, summed_rows
 from tensorkiln.ir import Dim, ListType, Shape, Value, dims
 from tensorkiln.ops import Builder
 

@@ -35,7 +35,7 @@ from tensorkiln.nn._losses import (
     mse_loss,
 )
 from tensorkiln.nn._windows import average_pool, conv, conv_transpose, max_pool, resize
-from tensorkiln.tracing import names as _names
+from tensorkiln.tracing import spellings as _spellings
 
 __all__ = [
     "attention",
@@ -82,4 +82,4 @@ if not _TYPE_CHECKING:
     }
 
     def __getattr__(name: str) -> object:
-        raise _names.no_such_name(__name__, name, __all__, _PYTORCHS)
+        raise _spellings.no_such_name(__name__, name, __all__, _PYTORCHS)

@@ -20,7 +20,8 @@ from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, Dim, Op, OpKind, Region, TensorType, Value
 from tensorkiln.ir.traverse import captures, free_symbols, reads
 from tensorkiln.ops import Builder, resources
-from tensorkiln.tracing.placement import Names, Placement
+from tensorkiln.tracing.names import Names
+from tensorkiln.tracing.placement import Placement
 
 if TYPE_CHECKING:
     from tensorkiln.tracing.scopes import Scope

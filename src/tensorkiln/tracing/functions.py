@@ -21,8 +21,8 @@ from tensorkiln.pipeline import Graph, Shapes, checked_options, checked_shapes
 from tensorkiln.tracing.context import Recorder, builder, hold
 from tensorkiln.tracing.dtypes import to_dtype
 from tensorkiln.tracing.graphs import with_state
+from tensorkiln.tracing.names import Names
 from tensorkiln.tracing.operands import value_of
-from tensorkiln.tracing.placement import Names
 from tensorkiln.tracing.structure import Layout, flatten, mapped, paths
 from tensorkiln.tracing.tensor import Tensor, eager_tensor
 from tensorkiln.tracing.traced import Input, Signature, Traced, is_array, shaped

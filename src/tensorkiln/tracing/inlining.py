@@ -6,11 +6,12 @@ import contextlib
 from collections.abc import Sequence
 
 from tensorkiln import ops
+from tensorkiln.autodiff.replay import Copier
 from tensorkiln.backends.arguments import quoted
 from tensorkiln.errors import ShapeError, UnsupportedError
-from tensorkiln.ir import Dim, Module, Region, Symbol, TensorType, Value, dims
+from tensorkiln.ir import Dim, Module, Symbol, TensorType, Value, dims
 from tensorkiln.ir.graph import Facts, public_size
-from tensorkiln.ir.traverse import copy_op, map_dims
+from tensorkiln.ir.traverse import map_dims
 from tensorkiln.ir.types import format_shape
 from tensorkiln.pipeline import refuse_unknown_ops, with_custom_ops
 from tensorkiln.tracing.context import Recorder, Trace, contents
@@ -84,39 +85,25 @@ def substituted(b: Recorder, module: Module, arguments: Sequence[Value]) -> list
         for size, actual in zip(param.shape, value.shape, strict=False):
             if (symbol := dims.as_symbol(size)) and not isinstance(sizes.get(symbol), int):
                 sizes[symbol] = actual
-
-    def change(size: Dim) -> Dim:
-        return dims.substitute(size, sizes)
-
-    symbols: dict[Symbol, Symbol] = {}
-    for old in (symbol for op in body.walk() for symbol in op.defines):
-        limit = None if old.limit is None else change(old.limit)
-        symbols[old] = b.fresh_symbol(signed=old.signed, limit=limit)
-        sizes[old] = symbols[old].dim
+    copier = Copier(b, body.ops, sizes)
     values: dict[Value, Value] = {}
     try:
         with b.nested() as region:
             for param, value in zip(body.params, arguments, strict=True):
-                values[param] = b.conform(value, map_dims(param.shape, change))
+                values[param] = b.conform(value, map_dims(param.shape, copier.size))
             for op in body.ops:
                 if op.kind is ops.read_sizes and (known := b.known_sizes(values[op.operands[0]])):
                     for symbol, size in zip(op.defines, known, strict=True):
-                        sizes[symbol] = size if symbol.signed else dims.maximum(size, 0)
+                        copier.sizes[symbol] = size if symbol.signed else dims.maximum(size, 0)
                     continue
-                copy = copy_op(op, values, change if sizes else None)
-                for inner in Region(ops=[copy]).walk():
-                    if inner.defines:
-                        inner.attrs = {
-                            **inner.attrs,
-                            "defines": tuple(map(symbols.get, inner.defines)),
-                        }
+                copy = copier.copy(op, values)
                 b.origin, b.device = op.label, op.device
                 results = b.emit_all(op.kind, *copy.operands, regions=copy.regions, **copy.attrs)
                 for own, wanted, new in zip(op.results, copy.results, results, strict=True):
                     values[own] = _standing_for(b, wanted, new)
             b.origin = outer[0]
             for left, right, message in body.checks:
-                b.require_equal(change(left), change(right), message)
+                b.require_equal(copier.size(left), copier.size(right), message)
     finally:
         b.origin, b.device = outer
     if isinstance(b, Trace):

@@ -1,4 +1,4 @@
-"""The names that a trace has given out, and the devices of its ops."""
+"""The devices of a trace's ops."""
 
 from __future__ import annotations
 
@@ -11,26 +11,6 @@ from tensorkiln.ir import Op, Value
 
 if TYPE_CHECKING:
     from tensorkiln.tracing.tensor import Tensor
-
-
-class Names:
-    def __init__(self) -> None:
-        # For each name that is taken, the last suffix that was tried on it.
-        self._suffixes: dict[str, int] = {}
-
-    def take(self, wanted: str) -> str:
-        name = wanted
-        while name in self._suffixes:
-            self._suffixes[wanted] += 1
-            name = f"{wanted}_{self._suffixes[wanted]}"
-        self._suffixes[name] = 0
-        return name
-
-    def give_back(self, name: str) -> None:
-        self._suffixes.pop(name, None)
-        stem, _, suffix = name.rpartition("_")
-        if stem in self._suffixes and suffix.isdecimal():
-            self._suffixes[stem] = min(self._suffixes[stem], max(int(suffix) - 1, 0))
 
 
 @dataclass(eq=False)

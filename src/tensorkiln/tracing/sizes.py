@@ -12,6 +12,8 @@ from tensorkiln.errors import ShapeError
 from tensorkiln.ir import Dim, dims
 from tensorkiln.ir.types import BOOL
 
+Axes = int | Sequence[int] | None
+
 
 def _as_tensor(function: Callable[[Any, Any], Any], *, swapped: bool = False) -> Any:
     """Arithmetic whose result is no size."""
@@ -140,7 +142,7 @@ def to_axis(axis: int, rank: int) -> int:
     return number % rank
 
 
-def to_axes(axis: int | Sequence[int] | None, rank: int) -> list[int]:
+def to_axes(axis: Axes, rank: int) -> list[int]:
     """None stands for all of them."""
     given = range(rank) if axis is None else as_list(axis)
     axes = [to_axis(item, rank) for item in given]

@@ -16,7 +16,6 @@ from tensorkiln.ir.traverse import free_symbols
 from tensorkiln.ir.types import BOOL, F64, FLOATS, INTEGERS, U8, U64
 from tensorkiln.tracing.context import Recorder, Trace, builder, contents, hold, users_line
 from tensorkiln.tracing.dtypes import holds, is_narrow, to_dtype
-from tensorkiln.tracing.names import STANDARD_NAMES
 from tensorkiln.tracing.operands import (
     NUMBERS,
     Readable,
@@ -26,6 +25,7 @@ from tensorkiln.tracing.operands import (
     value_of as value_of,
 )
 from tensorkiln.tracing.sizes import Size, to_axis, to_size
+from tensorkiln.tracing.spellings import STANDARD_NAMES
 from tensorkiln.tracing.structure import flatten
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from tensorkiln.passes.state import thread_state
 from tensorkiln.tracing.compiled import Compiled
 from tensorkiln.tracing.context import Recorder, Trace, line_of
 from tensorkiln.tracing.inlining import substituted
+from tensorkiln.tracing.names import Names
 from tensorkiln.tracing.operands import value_of
-from tensorkiln.tracing.placement import Names
 from tensorkiln.tracing.sizes import Size
 from tensorkiln.tracing.structure import Layout, flatten, paths, rebuild
 from tensorkiln.tracing.tensor import Tensor

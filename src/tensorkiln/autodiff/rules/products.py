@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln import ops
-from tensorkiln.autodiff.embedding import margins, spaced
+from tensorkiln.autodiff.putting_back import margins, spaced
 from tensorkiln.autodiff.sums import Outer, Part, outer_product, respelled
 from tensorkiln.autodiff.table import Share, Step, rule
 from tensorkiln.ir import Dim, Op, Shape, Value, dims

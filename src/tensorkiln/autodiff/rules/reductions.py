@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln import ops
-from tensorkiln.autodiff.embedding import margins
+from tensorkiln.autodiff.putting_back import margins
 from tensorkiln.autodiff.rules.elementwise import scaled
 from tensorkiln.autodiff.sums import respelled, zeros_like
 from tensorkiln.autodiff.table import Share, Step, rule

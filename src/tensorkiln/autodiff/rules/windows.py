@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.autodiff.embedding import margins
+from tensorkiln.autodiff.putting_back import margins
 from tensorkiln.autodiff.replay import replay
 from tensorkiln.autodiff.sums import respelled
 from tensorkiln.autodiff.sweep import through
