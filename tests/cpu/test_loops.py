@@ -79,6 +79,24 @@ def test_pooling(target, channels):
     )
 
 
+@pytest.mark.parametrize(("combine", "nothing"), [("sum", 0), ("max", -np.inf)])
+def test_a_window_over_an_empty_axis_holds_only_padding(combine, nothing):
+    def build(b, x):
+        return b.reduce_window(combine, x, (1, 2), (1, 2), (1, 1), ((0, 0), (0, 2)))
+
+    (got,) = native(build, tensor(3, 0))(np.zeros((3, 0), "float32"))
+    assert got.tolist() == [[nothing]] * 3
+
+
+def test_arithmetic_on_positions_wraps_before_it_is_compared():
+    def build(b, x):
+        scaled = b.mul(b.iota(x.shape[0]), 1103515245)
+        return b.maximum(b.mul(scaled, scaled), 0)
+
+    (got,) = native(build, tensor("n"))(np.zeros(9, "float32"))
+    np.testing.assert_array_equal(got, np.maximum((np.arange(9) * 1103515245) ** 2, 0))
+
+
 def test_concatenation_and_padding_copy_nothing(target):
     def build(b, x):
         parts = [b.matmul(x, weights(b, 6, columns)) for columns in (5, 19)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -41,6 +42,7 @@ _INDEX_ARITHMETIC: dict[OpKind, Callable[[Any, Any], Dim]] = {
 }
 # Larger constants would make index arithmetic overflow where the graph's own would wrap.
 _LARGEST_INDEX = 2**31
+_LONG_AXIS = 2**24
 
 
 class Elements:
@@ -123,7 +125,10 @@ class Elements:
         if op.kind in _INDEX_ARITHMETIC and op.result.dtype == I64:
             a, b = map(_as_dim, operands)
             if a is not None and b is not None:
-                return Position(_INDEX_ARITHMETIC[op.kind](a, b))
+                # Sums and products wrap as the graph's do, but dimensions compare as if none did.
+                compares = op.kind in (ops.minimum, ops.maximum)
+                if not compares or max(_reach(a), _reach(b)) < 2**63:
+                    return Position(_INDEX_ARITHMETIC[op.kind](a, b))
         return shortened(Apply(op.kind, op.result.dtype, operands, op.label, **op.attrs))
 
     def _constant(self, op: Op, place: Place) -> Formula:
@@ -193,6 +198,8 @@ class Elements:
 
     def _reduce_window(self, op: Op, place: Place) -> Formula:
         (x,) = op.operands
+        if x.size == 0:
+            return Literal(identity(op.combine, x.dtype), x.dtype)
         loops, seen = [], []
         for size, i, window, step, dilation, (low, high) in zip(
             x.shape, place, op.window, op.strides, op.dilations, op.pads, strict=True
@@ -245,6 +252,19 @@ def _as_dim(formula: Formula) -> Dim | None:
     if isinstance(formula, Literal) and abs(formula.number) < _LARGEST_INDEX:
         return int(formula.number)
     return None
+
+
+def _reach(dim: Dim) -> float:
+    """The largest magnitude of `dim`, if each size that has no bound is that of a long axis."""
+
+    def of_atom(atom: dims.Atom) -> float:
+        if atom.low >= 0 and atom.high < math.inf:
+            return atom.high
+        if isinstance(atom, dims.Compound) and atom.kind != "div":
+            return max(_reach(atom.left), _reach(atom.right))
+        return _LONG_AXIS
+
+    return sum(abs(n) * math.prod(map(of_atom, factors)) for factors, n in dims.terms(dim).items())
 
 
 def _flatten(place: Sequence[Dim], shape: Shape) -> Dim:
