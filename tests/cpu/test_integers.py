@@ -267,3 +267,15 @@ def test_int16_levels_may_be_read_with_another_zero_point():
         return [b.matmul(real, matrix), real]
 
     native(build, tensor(1, 4)).check(np.array([[-40000, -33000, 5, 40000]], F32))
+
+
+def test_a_bias_does_not_wrap_a_sum_that_has_no_bound():
+    def build(b, x):
+        def real(levels):
+            return b.emit(ops.dequantize, levels, b.constant(0.5, F32), b.constant(0, I32))
+
+        sums = b.matmul(x, b.constant([[1, 0], [1, 1]], I32))
+        return b.add(real(sums), real(b.constant([[1000, 2000]], I32)))
+
+    (got,) = native(build, tensor(1, 2, dtype=I32))(np.array([[0, 2**31 - 1]], I32))
+    np.testing.assert_allclose(got, [[2**30 + 500, 2**30 + 1000]], rtol=1e-6)

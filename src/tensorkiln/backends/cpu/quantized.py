@@ -28,6 +28,7 @@ from tensorkiln.rewrite import Rewriter, Rules
 _INTEGER_PRODUCTS = (ops.integer_matmul, ops.integer_conv)
 # Sums stay below this, and so do the biases that are added to them.
 _LARGEST_SUM = 2**30
+_BOUNDED_SUMS = (layers.narrow_matmul, layers.narrow_conv, layers.winograd_conv)
 _EXACT_IN_FLOAT32 = 2**24
 
 
@@ -84,7 +85,7 @@ def use_narrow_products(
         (sums, scale, zero), (levels, own_scale, own_zero) = real.operands, bias.operands
         correction = sums.producer(ops.add)
         product = correction.operands[0] if correction else sums
-        if not product.producer(*layers.WITH_EPILOGUE) or scalar(own_zero) != 0:
+        if not product.producer(*_BOUNDED_SUMS) or scalar(own_zero) != 0:
             return None
         if levels.constant is None or scale.constant is None or own_scale.constant is None:
             return None
