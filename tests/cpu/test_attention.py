@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from native_support import TARGETS, Native, module_of, native, tensor, weights
@@ -27,6 +29,13 @@ def test_any_number_of_queries_and_keys(target, depth, value_depth):
     assert set(program.kinds) == {"attention"}
     for q, k in [(1, 1), (1, 50), (3, 200), (4, 5), (37, 97), (301, 211), (5, 0), (1, 0), (0, 3)]:
         program.check(q=q, k=k)
+
+
+def test_panels_of_fewer_than_four_queries():
+    cortex_m = dataclasses.replace(TARGETS["neon"], vector_bytes=4, registers=12)
+    program = native(attention(), *heads(), target=cortex_m)
+    for q in (5, 512, 513):
+        program.check(q=q, k=7)
 
 
 @pytest.mark.parametrize("nan_to_zero", [False, True])

@@ -153,10 +153,14 @@ class _ManyQueries(_Writer):
                 value, panel, self.k.reg(row) * self.tile.columns + vector * self.tile.lanes
             )
 
+    def _side(self, depth: int) -> int:
+        """Of the squares in which rows of this depth are turned to lie along a panel, and back."""
+        return 1 if depth % 4 or self.tile.columns % 4 else 4
+
     def _begin(self, query: Reg, state: Reg) -> None:
         """Queries past the end repeat the last, with a maximum that holds up no skipping."""
         k, layer, tile = self.k, self.layer, self.tile
-        last, side = k.index(layer.query.stop - 1), 1 if layer.depth % 4 else 4
+        last, side = k.index(layer.query.stop - 1), self._side(layer.depth)
         with k.loop(0, tile.columns, side) as lane:
             rows = [
                 self.row(layer.queries, layer.query, k.minimum(query + lane + i, last))
@@ -304,7 +308,7 @@ class _ManyQueries(_Writer):
     def _end(self, query: Reg, state: Reg) -> None:
         k, layer, tile = self.k, self.layer, self.tile
         count = k.minimum(k.index(layer.query.stop) - query, tile.columns)
-        side = 1 if layer.value_depth % 4 else 4
+        side = self._side(layer.value_depth)
         with k.loop(0, count, side) as lane:
             total = k.load(state, F32, side, lane + (self.state_rows - 1) * tile.columns)
             # In reverse, so that a real query overwrites those past the end that repeat it.
