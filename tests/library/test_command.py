@@ -9,6 +9,7 @@ from native_support import tensor
 from onnx import TensorProto, helper, save
 
 import tensorkiln as tk
+from tensorkiln.backends.cpu.target import host_target
 
 
 @pytest.fixture
@@ -112,6 +113,13 @@ def test_a_header_of_the_users_own_is_kept(kiln, tmp_path):
 def test_a_missing_linker_is_named(kiln, monkeypatch, name, advice):
     monkeypatch.setenv("PATH", "")
     assert advice in kiln(f"compile m.onnx -o {name}").err
+
+
+@pytest.mark.parametrize("system", ["linux-android", "freebsd"])
+def test_this_machines_compiler_does_not_link_for_another_system(kiln, tmp_path, system):
+    outcome = kiln(f"compile m.onnx -o net.so --triple {host_target().architecture}-{system}")
+    assert "set CC to one for" in outcome.err
+    assert files(tmp_path) == ["m.onnx"]
 
 
 def test_cc_is_obeyed_and_its_failure_leaves_the_old_files(kiln, tmp_path, monkeypatch):

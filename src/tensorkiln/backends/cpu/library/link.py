@@ -14,6 +14,8 @@ from tensorkiln.backends.cpu.target import Target, host_target
 from tensorkiln.errors import KilnError
 
 _WASM_STACK_BYTES = 65536
+# Some triples hold two of these, of which the first counts.
+_SYSTEMS = ("android", "musl", "linux", "freebsd", "ios", "apple")
 _WITHOUT = "An object file (.o) needs no linker"
 
 
@@ -28,6 +30,11 @@ def _from_environment() -> list[str]:
         return [text] if shutil.which(text) else shlex.split(text)
     except ValueError as error:
         raise KilnError(f"CC is {text!r}, which is not a command: {error}") from None
+
+
+def _platform(target: Target) -> tuple[str, str | None]:
+    """A compiler for one system links the objects of another, against the wrong C library."""
+    return target.architecture, next((name for name in _SYSTEMS if name in target.triple), None)
 
 
 def find_linker(target: Target) -> list[str]:
@@ -48,8 +55,7 @@ def find_linker(target: Target) -> list[str]:
         if not shutil.which(command[0]):
             raise KilnError(f"CC is {command[0]!r}, which was not found: install it, or unset CC")
         return command
-    host = host_target()
-    if (target.architecture, object_format(target)) == (host.architecture, object_format(host)):
+    if _platform(target) == _platform(host_target()):
         names, advice = ["cc", "gcc", "clang"], "apt install gcc, or xcode-select --install"
     else:
         system = target.triple.replace("-unknown-", "-")
