@@ -155,3 +155,66 @@ def test_an_excluded_layer_stays_float_in_onnx_runtime(tmp_path, layer, shape):
     assert sum(ran[name] for name in FLOAT_LAYERS) == 1
     wanted = tk.compile(graph, backend="reference")(feeds["x"])
     assert np.linalg.norm(found - wanted) <= 2e-3 * np.linalg.norm(wanted)
+
+
+STEPS = np.random.default_rng(0).integers(0, 256, (2, 4, 6, 6), np.uint8)
+STORED = {
+    "s": Const(0.03),
+    "t": Const(0.02),
+    "z": Const(np.uint8(128)),
+    "middle": Const(np.int8(0)),
+    "s4": Const([0.01, 0.02, 0.04, 0.03]),
+    "z4": Const(np.uint8([128] * 4)),
+    "s6": Const(np.float32(np.arange(1, 7) / 900)),
+    "z6": Const(np.uint8([128] * 6)),
+    "filters": Const(STEPS.reshape(8, 4, 3, 3)[:4]),
+    "matrix": Const(STEPS[0, 0]),
+    "matrices": Const(STEPS[0]),
+    "small": Const(1e-3),
+    "flags": STEPS[::-1] > 99,
+    "huge4": Const([1e7, 1, -1e7, 0]),
+    "huge6": Const([1e7, 1, -1e7, 0, 2, 3]),
+}
+ONE, EACH = "x = DequantizeLinear(q, s, z)", "x = DequantizeLinear(q, s4, z4)"
+ONTO_ONE, ONTO_EACH = "y = QuantizeLinear(r, t, z)", "y = QuantizeLinear(r, s4, z4)"
+FILTERS = "w = DequantizeLinear(filters, small, z)"
+POOL = "AveragePool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]"
+ANY_SCALES = [
+    *("r = LeakyRelu(x)", "r = Sigmoid(x)", "r = Softmax(x)", "r = GlobalAveragePool(x)"),
+    *(f"r = {POOL}>(x)", f"{FILTERS} r = Conv(x, w)"),
+    "e = DequantizeLinear(q, t, z) r = Where(flags, x, e)",
+    "a = Transpose<perm = [0, 1, 3, 2]>(x) r = Sigmoid(a)",
+]
+UNFUSABLE = [
+    *(f"{EACH} {layer} {ONTO_ONE}" for layer in ANY_SCALES),
+    *(f"{ONE} {layer} {ONTO_EACH}" for layer in ANY_SCALES),
+    f"{ONE} r = {POOL}, dilations = [2, 1]>(x) {ONTO_ONE}",
+    f"{ONE} r = {POOL}, ceil_mode = 1, count_include_pad = 1>(x) {ONTO_ONE}",
+    f"{ONE} w = DequantizeLinear<axis = 1>(filters, s4, z4) r = Conv(x, w) {ONTO_ONE}",
+    f"{ONE} w = DequantizeLinear<axis = 0>(matrix, s6, z6) y = MatMul(x, w)",
+    f"{ONE} w = DequantizeLinear<axis = 2>(matrices, s6, z6) y = MatMul(x, w)",
+    f"{EACH} y = MatMul(x, x)",
+    f"{ONE} {FILTERS} r = Conv(x, w, huge4) {ONTO_ONE}",
+    f"{ONE} w = DequantizeLinear(matrix, small, z) m = MatMul(x, w) r = Add(m, huge6) {ONTO_ONE}",
+]
+
+
+def assert_runs_optimized(body, steps, path):
+    nodes = list(parse_model(f"g () => (y) {{ {body} }}").graph.node)
+    used = {name for node in nodes for name in node.input}
+    inputs = {name: item for name, item in STORED.items() if name in used}
+    model, feeds = make_model(nodes, {"q": steps, **inputs}, ["y"])
+    tk.save(tk.load(model), path)
+    (found,), (expected,) = run_optimized(path, feeds)[0], run_ort(model, feeds)
+    limit = 1 if found.dtype == np.uint8 else 1e-5 * np.abs(expected).max()
+    assert np.abs(found.astype(float) - expected).max() <= limit
+
+
+@pytest.mark.parametrize("body", UNFUSABLE)
+def test_what_no_integer_kernel_computes_is_not_fused(tmp_path, body):
+    assert_runs_optimized(body, STEPS, tmp_path / "m.onnx")
+
+
+def test_an_int8_input_that_is_pooled_loads(tmp_path):
+    body = "x = DequantizeLinear(q, s, middle) y = MaxPool<kernel_shape = [2, 2]>(x)"
+    assert_runs_optimized(body, STEPS.view(np.int8), tmp_path / "m.onnx")

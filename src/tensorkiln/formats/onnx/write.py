@@ -13,6 +13,7 @@ from onnx import defs, helper
 
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.formats.grids import grid_of
 from tensorkiln.formats.onnx.own_forms import PRODUCER
 from tensorkiln.formats.onnx.source import NEWEST_OPSET
 from tensorkiln.formats.onnx.writing import (  # noqa: F401  (each enters its rules)
@@ -28,6 +29,7 @@ from tensorkiln.formats.onnx.writing import (  # noqa: F401  (each enters its ru
     reductions,
     windows,
 )
+from tensorkiln.formats.onnx.writing.fusions import prevent_wrong_fusions
 from tensorkiln.formats.onnx.writing.graph import Graph, Serializer, Sizes, Tensor, value_info
 from tensorkiln.formats.onnx.writing.storage import store
 from tensorkiln.formats.onnx.writing.writer import RULES, NeedsOpset, Writer
@@ -85,10 +87,20 @@ def _output_names(module: Module) -> list[str]:
 
 def _default_opset(used: Sequence[Op]) -> int:
     # From opset 21, ONNX Runtime's optimizer breaks int8 activations as it turns them to uint8.
-    signed = (op.operands[0].op for op in used if op.kind is ops.dequantize)
-    if any(op and op.kind is ops.quantize and op.result.dtype == I8 for op in signed):
+    if _has_signed_pairs(used):
         return 21 if any(map(quantized.needs_opset_21, used)) else 20
     return 21 if any(op.kind in _RUN_UNTIL_21 for op in used) else DEFAULT_OPSET
+
+
+def _has_signed_pairs(used: Sequence[Op]) -> bool:
+    """Whether it has int8 pairs, or may once ONNX Runtime has put one after each move."""
+    read = {x for op in used if op.kind is not ops.quantize for x in op.operands}
+    signed = [op for op in used if op.kind is ops.dequantize and op.operands[0].dtype == I8]
+    return any(
+        op.operands[0].producer(ops.quantize) or (op.result in read and grid_of(op))
+        for op in signed
+        if op.operands[0].constant is None
+    )
 
 
 def _graph(module: Module, opset: int) -> Graph:
@@ -108,6 +120,7 @@ def _graph(module: Module, opset: int) -> Graph:
     made = iter(w.graph.outputs)
     w.graph.outputs = [inputs.get(name) or next(made) for name, _ in named]
     w.graph.prune(set())
+    prevent_wrong_fusions(w.graph)
     return w.graph
 
 
