@@ -12,6 +12,7 @@ from onnx.backend import base
 
 import tensorkiln as tk
 from tensorkiln.errors import InputError, UnsupportedError
+from tensorkiln.formats.onnx.source import NEWEST_OPSET
 
 __all__ = [
     "Backend",
@@ -27,10 +28,10 @@ __all__ = [
 class BackendRep(base.BackendRep):
     """A compiled model. `program` is what `tensorkiln.compile` gave."""
 
-    def __init__(self, graph: tk.Graph, program: tk.Program) -> None:
+    def __init__(self, graph: tk.Graph, program: tk.Program, outputs: Sequence[str] = ()) -> None:
         self.program = program
         self._inputs = [spec.name for spec in graph.inputs]
-        self._outputs = [spec.name for spec in graph.outputs]
+        self._outputs = list(outputs) or [spec.name for spec in graph.outputs]
         self._results = base.namedtupledict("Outputs", self._outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -61,7 +62,10 @@ class Backend(base.Backend):
         # ONNX's test runner passes its own settings, such as tolerances, along with these.
         options = {key: kwargs[key] for key in ("backend", "threads", "precision") if key in kwargs}
         graph = tk.load(model, shapes=kwargs.get("shapes"))
-        return BackendRep(graph, tk.compile(graph, **options))
+        # A model may list an output twice, and a graph has it once.
+        listed = [x.name for x in model.graph.output] if isinstance(model, onnx.ModelProto) else []
+        repeats = len(listed) > len(graph.outputs)
+        return BackendRep(graph, tk.compile(graph, **options), listed if repeats else ())
 
     @classmethod
     def run_node(
@@ -78,13 +82,17 @@ class Backend(base.Backend):
             if len(inputs) != len(names):
                 raise InputError(f"the node takes the inputs {names}, not {len(inputs)}")
             inputs = dict(zip(names, inputs, strict=True))
-        arrays = {name: np.asarray(array) for name, array in inputs.items()}
+        try:
+            arrays = {name: np.asarray(array) for name, array in inputs.items()}
+        except ValueError:
+            raise InputError("run_node takes only tensors: give a sequence to a model") from None
         declared = [
             helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
             for name, x in arrays.items()
         ]
         results = [onnx.ValueInfoProto(name=name) for name in node.output if name]
-        newest = 1 if node.domain else onnx.defs.onnx_opset_version()
+        standard = node.domain in ("", "ai.onnx")
+        newest = min(onnx.defs.onnx_opset_version(), NEWEST_OPSET) if standard else 1
         opset = helper.make_opsetid(node.domain, kwargs.pop("opset_version", newest))
         graph = helper.make_graph([node], node.op_type, declared, results)
         model = helper.make_model(graph, opset_imports=[opset])

@@ -267,6 +267,9 @@ def attentions():
     case("Attention", x, *projection, ones, None, normal(1, 2, 5, 5), **sizes)
     case("MultiHeadAttention", x, *flat[1:], weights(48), ones, normal(2, 2, 5, 5), **two)
     case("MultiHeadAttention", x, *past, **two)
+    for few, cache in itertools.product((1, 2), ([], past)):
+        inputs = flat[0][:, :few], *flat[1:], None, None, None, *cache
+        case("MultiHeadAttention", *inputs, unidirectional=1, outputs=3, **two)
     case(
         "MultiHeadAttention",
         x,
@@ -293,6 +296,9 @@ def attentions():
         tables = [weights(12, 8, seed=seed) for seed in (1, 2) if "do_rotary" in more]
         inputs = apart if more else [packed, None, None]
         case("GroupQueryAttention", *inputs, *cache, *sizes, *tables, **grouped, **more)
+        if tables:
+            places = integers(np.int64, batch, new, low=0, high=8)
+            case("GroupQueryAttention", *inputs, *cache, *sizes, *tables, places, **grouped, **more)
 
 
 def fused():
@@ -309,6 +315,8 @@ def fused():
     case("FusedMatMul", x, normal(3, 2, 4), transA=1, transBatchB=1, alpha=0.5, **MICROSOFT)
     options = {"activation": "LeakyRelu", "activation_alpha": 0.2, "transB": 1, "beta": 2.0}
     case("FusedGemm", normal(3, 5), weights(8, 5), vectors[0], **options, **MICROSOFT)
+    unused = np.float32([np.nan])
+    case("FusedGemm", normal(3, 5), weights(8, 5), unused, **options | {"beta": 0.0}, **MICROSOFT)
     inputs = normal(1, 3, 5, 5), weights(8, 3, 3, 3), vectors[0], normal(1, 8, 3, 3)
     case("FusedConv", *inputs, activation="Relu", **MICROSOFT)
     case("FusedConv", *inputs[:3], activation="Clip", activation_params=[0.0, 0.6], **MICROSOFT)

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper
+from onnx.reference import ReferenceEvaluator
 from onnx_support import (
     Const,
     Sym,
@@ -19,6 +20,8 @@ from onnx_support import (
 
 import tensorkiln as tk
 import tensorkiln.array as xp
+from tensorkiln.formats.onnx.read import read
+from tensorkiln.formats.onnx.write import write
 
 Q, KV = normal(1, 2, 3, 4), normal(1, 2, 5, 4)
 
@@ -135,3 +138,70 @@ def test_an_empty_weight_of_impossible_sizes_is_refused(sizes):
     model.graph.initializer[0].dims[:] = sizes
     with pytest.raises(tk.KilnError):
         tk.load(model)
+
+
+def crop(sizes):
+    roi, how = Const([0, 0, 0.2, 0.1, 1, 1, 0.7, 0.9]), "tf_crop_and_resize"
+    return op_model(
+        "Resize", KV, roi, None, Const(sizes), mode="linear", coordinate_transformation_mode=how
+    )
+
+
+def by_columns():
+    x, y = np.arange(24, dtype=np.uint8).reshape(2, 3, 4) * 9
+    grid = Const(0.1), Const(np.uint8(90))
+    own = Const([2.0, 3.0, 0.9]), Const(np.uint8([5, 120, 60]))
+    return op_model("QLinearMatMul", x, *grid, y.T.copy(), *grid, *own)
+
+
+# ONNX Runtime gets the sources wrong, or refuses them.
+BY_THE_SPECIFICATION = {
+    "a crop that keeps the size": lambda: crop([1, 2, 5, 7]),
+    "scales that keep all sizes": lambda: op_model(
+        "Resize", KV, None, Const([1, 1, 1.1, 1.1]), mode="linear"
+    ),
+    **{
+        f"five bins to {length} samples": lambda length=length: op_model(
+            "DFT", normal(1, 5, 2), Const(length), inverse=1, onesided=1
+        )
+        for length in (4, 12)
+    },
+    "a grid for each column of a product": by_columns,
+}
+
+
+@pytest.mark.parametrize("name", BY_THE_SPECIFICATION)
+def test_agrees_with_onnx_reference(name, tmp_path):
+    model, feeds = BY_THE_SPECIFICATION[name]()
+    expected = ReferenceEvaluator(model).run(None, feeds)
+    assert_same(run_ours(model, feeds), expected)
+    tk.save(tk.load(model), path := tmp_path / "model.onnx")
+    assert_same(run_ort(path, feeds), expected)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_written_loop_that_stops_itself_may_collect_no_rows(steps, tmp_path):
+    model = parse_model("""g (float[3] x, int64 n, bool c) => (float[3] y, float[?, 3] z) {
+        y, z = Loop(n, c, x) <body = b (int64 i, bool go, float[3] v)
+            => (bool more, float[3] w, float[3] row) {
+            more = Not(go) w = Add(v, x) row = Neg(v) }> }""")
+    feeds = {"x": normal(3), "n": np.array(steps), "c": np.array(True)}
+    tk.save(tk.load(model), path := tmp_path / "model.onnx")
+    assert_same(run_ort(path, feeds), run_ort(model, feeds))
+
+
+def test_four_bits_do_not_leave_a_branch_as_eight():
+    model = parse_model("""g (float[4] x, bool c) => (y) <int4 z = {1}, float s = {0.1}> {
+        q = If(c) <then_branch = t () => (int4 p) { p = Identity(z) },
+                   else_branch = e () => (int4 r) { r = Identity(z) }>
+        w = QuantizeLinear(x, s, q) y = DequantizeLinear(w, s, q) }""")
+    with pytest.raises(tk.KilnError, match="dtype int4"):
+        tk.load(model)
+
+
+def test_a_whole_epsilon_is_written_as_a_float(tmp_path):
+    model, feeds = op_model("LayerNormalization", Q, Const(normal(4)), epsilon=1.0)
+    module = read(model)
+    module.body.ops[-1].attrs = {**module.body.ops[-1].attrs, "epsilon": 1}
+    write(module, path := tmp_path / "model.onnx")
+    assert_same(run_ort(path, feeds), run_ort(model, feeds))

@@ -250,3 +250,16 @@ def test_the_backend_interface():
     assert not onnx_backend.supports_device("CUDA")
     with pytest.raises(InputError, match="takes the inputs"):
         prepared.run([X])
+
+
+def test_the_backend_gives_an_output_as_often_as_it_is_listed():
+    model = parse_model("g (float[4, 3] x) => (y, y) { y = Neg(x) }")
+    assert_same(onnx_backend.prepare(model, backend="reference").run([X]), [-X, -X])
+
+
+def test_a_node_runs_at_the_newest_opset_under_either_name_of_the_domain():
+    x, node = normal(2, 3, 4), helper.make_node("Softmax", ["x"], ["y"], domain="ai.onnx")
+    found = onnx_backend.run_node(node, [x], backend="reference")
+    assert_same(found, run_ort(*op_model("Softmax", x)))
+    with pytest.raises(InputError, match="only tensors"):
+        onnx_backend.run_node(node, [[x, X]])

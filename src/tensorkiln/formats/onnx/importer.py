@@ -103,7 +103,12 @@ class Importer:
         values = dict(zip(graph.inputs, inputs, strict=True))
         outer = node.scope
         scope = replace(outer, graph=graph, region=self.b.region, values=values, parent=outer)
-        return self.run(scope, graph.outputs if wanted is None else wanted)
+        results = self.run(scope, graph.outputs if wanted is None else wanted)
+        for item in results if scope.region is not outer.region else ():
+            # Outside the region nothing would tell it from a value of the wider dtype.
+            if isinstance(item, Value) and item in self.narrow:
+                tensors.supported(self.narrow[item], f"{node.label}: a result of its graph")
+        return results
 
     def could_continue(self, node: Node, condition: bool) -> bool:
         """Whether the rest of the node's graph might type, were its one input this constant."""

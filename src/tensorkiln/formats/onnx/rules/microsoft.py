@@ -152,4 +152,5 @@ def fused_product(node: Node, b: Builder, x: Value, y: Value, bias: Value | None
 
     product = scaled(b.matmul(oriented(node, b, x, "A"), oriented(node, b, y, "B")), "alpha")
     given = [node.attr(name, None) for name in ("activation_alpha", "activation_beta")]
-    return _activated(node, b, plus(b, product, bias and scaled(bias, "beta")), given)
+    addend = scaled(bias, "beta") if bias and node.attr("beta", 1) else None
+    return _activated(node, b, plus(b, product, addend), given)

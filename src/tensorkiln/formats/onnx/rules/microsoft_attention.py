@@ -56,16 +56,20 @@ def _visible(node: Node, b: Builder, mask: Value, batch: Dim, keys: Dim) -> Valu
 
 
 def _attend(
-    node: Node, b: Builder, q: Value, k: Value, v: Value, mask: Value | None, bias: Value | None
+    node: Node, b: Builder, qkv: Sequence[Value], past: Dim, mask: Value | None, bias: Value | None
 ) -> Value:
+    """The first `past` keys are from a cache."""
+    q, k, v = qkv
     (batch, _, queries, _), keys, masks = q.shape, k.shape[2], [bias] if bias else []
     if mask:
         hidden = b.constant(node.attr("mask_filter_value", -10000.0), q.dtype)
         masks.append(b.select(_visible(node, b, mask, batch, keys), 0, hidden))
     if node.attr("unidirectional", 0):
-        cached = node.op_type != "MultiHeadAttention" or any(node.inputs[6:])
-        past = keys - queries if cached else 0
-        masks.append(b.less_equal(0, distances(b, queries, keys, past)))
+        seen = b.less_equal(0, distances(b, queries, keys, past))
+        if keys != past + queries:
+            # The last query sees every key, however many there are.
+            seen = b.or_(seen, b.equal(b.along(b.iota(queries), 2, 4), queries - 1))
+        masks.append(seen)
     return join_heads(b, Heads(node, b, q, k, v).attend(masks, fill=_LOWEST))
 
 
@@ -77,7 +81,8 @@ def _self_attention(
     q, k, v = (split_heads(b, part, node.attr("num_heads")) for part in _pieces(b, x, 2, widths))
     if past:
         k, v = (b.concat(pair, 2) for pair in zip(_unstacked(b, past, 0, 2), (k, v), strict=True))
-    return [_attend(node, b, q, k, v, mask, bias), b.stack([k, v], 0) if node.wants(1) else None]
+    result = _attend(node, b, (q, k, v), k.shape[2] - q.shape[2], mask, bias)
+    return [result, b.stack([k, v], 0) if node.wants(1) else None]
 
 
 @reads_microsoft("Attention")
@@ -143,9 +148,10 @@ def multi_head_attention(
         pairs = zip(parts, _pieces(b, bias, 0, widths), strict=True)
         parts = [b.add(x, own) if x.rank == 3 else x for x, own in pairs]
     q, k, v = (split_heads(b, x, count) if x.rank == 3 else x for x in parts)
+    new = k.shape[2]
     if past_keys and past_values:
         k, v = b.concat([past_keys, k], 2), b.concat([past_values, v], 2)
-    return [_attend(node, b, q, k, v, mask, score_bias), k, v]
+    return [_attend(node, b, (q, k, v), k.shape[2] - new, mask, score_bias), k, v]
 
 
 def _places(b: Builder, given: Value, length: Dim) -> Value:
@@ -205,6 +211,8 @@ def group_query_attention(
     _refuse(node, unknown, k_scale=k_scale, v_scale=v_scale, query_seqlens=chunks)
     if not (last and total):
         raise node.error("needs seqlens_k and total_sequence_length")
+    if bool(q_norm) != bool(k_norm):
+        raise node.error("q_norm_weight and k_norm_weight go together")
     asking, shared = node.attr("num_heads"), node.attr("kv_num_heads")
     if k and v:
         q, k, v = split_heads(b, q, asking), split_heads(b, k, shared), split_heads(b, v, shared)
@@ -213,17 +221,23 @@ def group_query_attention(
     (batch, _, count, _), longest = q.shape, node.size(total, signed=False)
     lengths = b.add(b.cast(b.reshape(last, [batch]), I64), 1)
     # A first prompt starts at zero in every row, however much of it is padding.
-    before = b.mul(b.maximum(b.sub(lengths, count), 0), dims.less(count, longest))
+    continues = dims.less(count, longest)
+    before = b.mul(b.maximum(b.sub(lengths, count), 0), continues)
     if q_norm and k_norm:
         usual = node.attr("qk_norm_epsilon", 1e-6)
         q, k = (
             normalised(b, ops.rms_norm, x, scale, axes=[3], epsilon=node.attr(name, usual))
             for x, scale, name in ((q, q_norm, "q_norm_epsilon"), (k, k_norm, "k_norm_epsilon"))
         )
-    if node.attr("do_rotary", 0) and cos and sin:
-        own = (
-            _places(b, places, count) if places else b.add(b.unsqueeze(before, [1]), b.iota(count))
-        )
+    if node.attr("do_rotary", 0):
+        if not (cos and sin):
+            raise node.error("do_rotary needs cos_cache and sin_cache")
+        own = b.add(b.unsqueeze(before, [1]), b.iota(count))
+        if places:
+            # A first prompt counts on from the first of the given positions, in every row.
+            given = _places(b, b.cast(places, I64), count)
+            counted = b.add(b.slice(given, [0, 0], [1, 1]), b.iota(count))
+            own = b.select(b.equal(b.tensor(continues, I64), 0), counted, given)
         cos, sin = (b.unsqueeze(b.gather(table, own, 0), [1]) for table in (cos, sin))
         interleaved = node.attr("rotary_interleaved", 0)
         q, k = (rotated(b, x, cos, sin, interleaved=interleaved) for x in (q, k))

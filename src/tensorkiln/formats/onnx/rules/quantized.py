@@ -112,7 +112,7 @@ def integer_product(
 
 def requantized(b: Builder, sums: Value, factor: Value, zero: Value) -> Value:
     scaled = b.mul(b.cast(sums, F32), factor)
-    return b.emit(ops.quantize, scaled, b.constant(1, F32), b.reshape(zero, []))
+    return b.emit(ops.quantize, scaled, b.constant(1, F32), on_axis(b, zero, sums, -1))
 
 
 @reads("MatMulInteger")

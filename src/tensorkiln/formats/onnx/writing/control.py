@@ -181,4 +181,15 @@ def list_place(w: Writer, op: Op) -> Tensor:
 
 @writes(lists.list_concat)
 def list_concat(w: Writer, op: Op) -> Tensor:
-    return w.node("ConcatFromSequence", *op.operands, axis=op.axis, new_axis=int(op.stack))
+    """ConcatFromSequence refuses no items, which is what a loop of no steps collects."""
+    items, (before, after) = (
+        w.tensor(op.operands[0]),
+        (op.shape[: op.axis], op.shape[op.axis + 1 :]),
+    )
+    if filled := dims.symbols(*before, *after).isdisjoint(op.defines):
+        shape = w.sizes.vector([*before, *([] if op.stack else [0]), *after])
+        items = w.node("SequenceInsert", items, w.node("Expand", w.constant(0, items.dtype), shape))
+    joined = w.node("ConcatFromSequence", items, axis=op.axis, new_axis=int(op.stack))
+    if filled and op.stack:
+        return w.node("Slice", joined, w.ints([0]), w.ints([-1]), w.ints([op.axis]))
+    return joined

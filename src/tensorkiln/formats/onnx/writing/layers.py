@@ -8,9 +8,10 @@ from typing import Any
 from tensorkiln import ops
 from tensorkiln.formats.onnx.rules.images import scaled_size
 from tensorkiln.formats.onnx.writing.graph import Tensor
+from tensorkiln.formats.onnx.writing.movement import padded
 from tensorkiln.formats.onnx.writing.windows import channels_first, own_layout
 from tensorkiln.formats.onnx.writing.writer import Input, Writer, writes
-from tensorkiln.ir import Op, Value
+from tensorkiln.ir import Op, Value, dims
 from tensorkiln.ir.types import F16, F32, FLOATS, I32, I64
 from tensorkiln.ops.recurrent import ACTIVATIONS
 from tensorkiln.passes.matching import uniform
@@ -36,6 +37,12 @@ def _has_resize(op: Op, opset: int) -> bool:
     # Runtimes interpolate along the inner axes only.
     own = zip(x.shape, op.shape, op.scales, op.crops, strict=True)
     changed = [axis for axis, (a, b, *more) in enumerate(own) if a != b or any(more)]
+    # ONNX Runtime ignores the crop of an axis that keeps its size, and scales if all axes do.
+    cropped = zip(x.shape, op.shape, op.crops, strict=True)
+    if any(crop and not dims.differ(old, new) for old, new, crop in cropped):
+        return False
+    if changed and x.shape == op.shape:
+        return False
     ranks = {"nearest": [x.rank], "linear": [2, 3, 4, 5], "cubic": [2, 4]}[op.mode]
     if x.rank not in ranks or (op.mode != "nearest" and x.rank > 3 and min(changed, default=2) < 2):
         return False
@@ -149,9 +156,12 @@ def _has_dft(op: Op, opset: int) -> bool:
 
 @writes(ops.dft, when=_has_dft)
 def dft(w: Writer, op: Op) -> Tensor:
-    (x,) = op.operands
-    usual = op.length == x.shape[op.axis] and not (op.inverse and op.onesided)
-    length = None if usual else w.sizes.scalar(op.length)
+    x, shape = w.tensor(op.operands[0]), op.operands[0].shape
+    to_real, given = op.inverse and op.onesided, shape[op.axis]
+    if to_real and (missing := op.length // 2 + 1 - given) != 0:
+        # ONNX Runtime neither cuts nor pads half a spectrum to fit the length.
+        x = padded(w, x, [(0, missing if at == op.axis else 0) for at in range(len(shape))])
+    length = w.sizes.scalar(op.length) if to_real or op.length != given else None
     attributes: dict[str, Any] = {"inverse": int(op.inverse), "onesided": int(op.onesided)}
     if w.opset < 20:
         return w.node("DFT", x, length, axis=op.axis, **attributes)

@@ -158,6 +158,12 @@ class Writer:
         self._require(op_type, inputs)
         if BF16 in dtypes:
             self.need(16 if op_type in ("If", "Loop", "Scan") else 13, "bfloat16")
+        # The IR may hold a whole number, such as an epsilon of 0, where ONNX takes only a float.
+        known = defs.get_schema(op_type, self.opset).attributes
+        attributes = {
+            name: float(item) if known[name].type == defs.OpSchema.AttrType.FLOAT else item
+            for name, item in attributes.items()
+        }
         self.graph.nodes.append(Node(op_type, inputs, list(map(Tensor, dtypes)), attributes))
         return self.graph.nodes[-1].outputs
 
