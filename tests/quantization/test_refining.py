@@ -131,6 +131,17 @@ def test_rounding_errors_cancel_on_correlated_inputs(geometry, monkeypatch):
     assert refined < plain / 3
 
 
+def test_rounding_does_not_depend_on_the_order_of_sums():
+    """BLAS sums in an order that changes with its threads. So does shuffling the rows."""
+    rows, weights = 1 + normal(2000, 32) @ normal(32, 512) + normal(2000, 512), normal(512, 512)
+    rows[:, 1::50] = rows[:, :1]
+    net = Net(x=rows)
+    net("MatMul", "x", weights)
+    graphs = (tk.quantize(net.graph(), calibration=[{"x": x}]) for x in (rows, rows[::-1]))
+    first, second = (packed(of_kind(graph, ops.matmul)[0].operands[1])[0] for graph in graphs)
+    np.testing.assert_array_equal(first, second)
+
+
 def test_the_bias_makes_up_for_the_mean_error():
     data = {"x": 10 + normal(4000, 16)}
     net = Net(**data)

@@ -3,6 +3,9 @@
 Each weight is rounded after making up for the errors of those before it, as far as their inputs
 are correlated with its own. This is GPTQ (Frantar et al., 2022), in the form that needs one
 Cholesky factor and no inverse (Chee et al., 2023).
+
+It is all in float64. BLAS sums in an order that depends on its number of threads, and in float32
+that flips a few roundings, each of which then changes all that follow it.
 """
 
 from __future__ import annotations
@@ -34,20 +37,12 @@ def _patches(conv: Op, x: Array, count: int, random: np.random.Generator) -> Arr
     """What up to `count` of a convolution's windows see, in the order of its filters."""
     x = x if conv.channels_last else np.moveaxis(x, 1, -1)
     window = cast("tuple[int, ...]", conv.operands[1].shape[2:])
-    pads = conv.pads if all(isinstance(n, int) for pair in conv.pads for n in pair) else None
-    geometry = list(
-        zip(
-            x.shape[1:-1],
-            window,
-            conv.strides,
-            conv.dilations,
-            pads
-            or [
-                ((k - 1) * d // 2, (k - 1) * d) for k, d in zip(window, conv.dilations, strict=True)
-            ],
-            strict=True,
-        )
-    )
+    pads = conv.pads
+    if not all(isinstance(n, int) for pair in pads for n in pair):
+        # Pads that follow open sizes keep those sizes, and for a sample this is near enough.
+        spans = [(k - 1) * d for k, d in zip(window, conv.dilations, strict=True)]
+        pads = [(span // 2, span - span // 2) for span in spans]
+    geometry = list(zip(x.shape[1:-1], window, conv.strides, conv.dilations, pads, strict=True))
     places = [len(x), *((n + sum(p) - (k - 1) * d - 1) // s + 1 for n, k, s, d, p in geometry)]
     total = max(math.prod(places), 0)
     if not total:
@@ -77,7 +72,7 @@ class Moments:
         self.size = -(-self.depth // self.blocks)
         self.count = 0
         self.sums = np.zeros((self.groups * self.blocks, self.size), F64)
-        self.products = np.zeros((self.groups * self.blocks, self.size, self.size), F32)
+        self.products = np.zeros((self.groups * self.blocks, self.size, self.size), F64)
         self.waiting: list[Array] = []
         self.random = np.random.default_rng(0)
 
@@ -103,7 +98,7 @@ class Moments:
     def _flush(self) -> None:
         if count := sum(map(len, self.waiting)):
             rows = np.concatenate(self.waiting).T.reshape(self.groups, self.depth, count)
-            columns = self._in_blocks(rows)
+            columns = self._in_blocks(rows).astype(F64)
             with np.errstate(all="ignore"):
                 self.sums += columns.sum(2)
                 self.products += columns @ columns.swapaxes(1, 2)
@@ -127,22 +122,23 @@ class Moments:
         self, weights: Array, scale: Array, limits: tuple[int, int], centred: bool
     ) -> Rounded:
         """If `centred`, a bias is left to make up for the mean of the error."""
-        moments = self.products.astype(F64) / self.count
+        moments = self.products / self.count
         if centred:
             mean = self.sums / self.count
             moments -= mean[:, :, None] * mean[:, None]
-        power = np.einsum("bii->bi", self.products).astype(F64) / self.count
-        # Few rows show correlations that are not there, and float32 sums are not exact.
+        power = np.einsum("bii->bi", self.products) / self.count
+        # Few rows show correlations that are not there, and an input may not vary at all.
         spread = np.einsum("bii->bi", moments)
         spread += np.maximum(spread, 0) * (0.01 + self.size / self.count / 2)
         spread += 1e-4 * power + 1e-3 * power.mean(1, keepdims=True) + 1e-30
 
-        # The inputs that vary most go first, while there are others to make up for them.
-        order = np.argsort(-spread, 1, kind="stable")
+        # The inputs that vary most go first, while there are others to make up for them. Equal
+        # inputs must tie, whatever the last bits of their sums.
+        order = np.argsort(-np.log(spread).astype(F32), 1, kind="stable")
         back, block = order[:, ::-1], np.arange(len(order))[:, None]
         factor = np.linalg.cholesky(moments[block[..., None], back[..., None], back[:, None]])
         factor = (factor / np.einsum("bii->bi", factor)[:, None])[:, ::-1, ::-1]
-        feedback = np.ascontiguousarray(factor.swapaxes(1, 2), F32)
+        feedback = np.ascontiguousarray(factor.swapaxes(1, 2))
         steps = self._by_input(np.broadcast_to(scale, weights.shape))[block, order]
         steps[steps == 0] = 1
         levels = _round_in_turn(self._by_input(weights)[block, order], steps, feedback, limits)
@@ -155,7 +151,7 @@ class Moments:
 
 def _round_in_turn(weights: Array, steps: Array, feedback: Array, limits: tuple[int, int]) -> Array:
     """Row `k` of a block takes `feedback[k, j]` times the error of each earlier row `j`."""
-    levels, errors = np.empty(weights.shape, I8), np.zeros_like(weights)
+    levels, errors = np.empty(weights.shape, I8), np.zeros(weights.shape, F64)
     for start in range(0, weights.shape[1], _PANEL):
         panel = slice(start, start + _PANEL)
         targets = weights[:, panel] + feedback[:, panel, :start] @ errors[:, :start]
