@@ -74,7 +74,14 @@ def shuffled(net, x):
     return net("Reshape", x, np.array([2, 8, 8, 8]))
 
 
+def forked(net, x):
+    """One chain of elementwise ops goes on to a layer, and a float op reads its middle."""
+    middle = net("Mul", net("Abs", x), 0.5)
+    return net("Add", net("Erf", middle), net.conv(net("LeakyRelu", net("Neg", middle)), 8, 8))
+
+
 BETWEEN = {
+    "forked": forked,
     "residual": residual,
     "excited": excited,
     "shuffled": shuffled,
@@ -133,10 +140,10 @@ def test_rounding_errors_cancel_on_correlated_inputs(geometry, monkeypatch):
 
 def test_rounding_does_not_depend_on_the_order_of_sums():
     """BLAS sums in an order that changes with its threads. So does shuffling the rows."""
-    rows, weights = 1 + normal(2000, 32) @ normal(32, 512) + normal(2000, 512), normal(512, 512)
+    rows, weights = 30 + normal(2000, 8) @ normal(8, 512), normal(512, 512)
     rows[:, 1::50] = rows[:, :1]
     net = Net(x=rows)
-    net("MatMul", "x", weights)
+    net("Gemm", "x", weights, normal(512))
     graphs = (tk.quantize(net.graph(), calibration=[{"x": x}]) for x in (rows, rows[::-1]))
     first, second = (packed(of_kind(graph, ops.matmul)[0].operands[1])[0] for graph in graphs)
     np.testing.assert_array_equal(first, second)

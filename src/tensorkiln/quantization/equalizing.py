@@ -19,7 +19,7 @@ from tensorkiln.passes.matching import scalar, uniform
 from tensorkiln.quantization.observing import Ranges
 from tensorkiln.quantization.placement import Placement, trained_grid
 from tensorkiln.quantization.rounding import has_moments
-from tensorkiln.quantization.units import Layer, Role, Unit, channel_axis
+from tensorkiln.quantization.units import Layer, Readers, Role, Unit, channel_axis
 
 # Going only part of the way leaves weak channels room for data that calibration did not show,
 # and spares the weights that read them.
@@ -79,7 +79,7 @@ class Channels:
         self.layers: list[Layer] = []
         self._parents = [0]
         for unit in placement.units:
-            if not self._follow(unit):
+            if not self._follow(unit, placement.readers):
                 self.pin(unit.inputs)
         for x in self.numbers:
             inside = {op for unit in placement.users.get(x, ()) for op in unit.ops}
@@ -106,11 +106,14 @@ class Channels:
             self.axes[value], self.numbers[value] = axis, numbers
         return axis is not None
 
-    def _follow(self, unit: Unit) -> bool:
+    def _follow(self, unit: Unit, readers: Readers) -> bool:
         if isinstance(unit, Layer):
             return self._layer(unit)
         first, known = unit.ops[0], [x for x in unit.inputs if x in self.numbers]
         if not known or unit.fixed or first.kind is ops.matmul:
+            return False
+        # Whatever else reads a link of a chain would get the scaled values.
+        if any(op not in unit.ops for link in unit.ops[:-1] for op in readers[link.result]):
             return False
         x = known[0]
         axis, numbers = self.axes[x], self.numbers[x]
@@ -180,10 +183,8 @@ class Channels:
                 grouped = weights.reshape(product.groups, -1, weights.shape[1], weights[0, 0].size)
                 grouped = grouped / inward.reshape(min(product.groups, inward.size), 1, -1, 1)
                 scaled = grouped.reshape(len(weights), -1) * gain[:, None]
-            name, product.operands[1] = (
-                product.operands[1].name,
-                b.constant(scaled.reshape(weights.shape)),
-            )
+            name = product.operands[1].name
+            product.operands[1] = b.constant(scaled.reshape(weights.shape))
             product.operands[1].name = name
             if layer.adding and outward is not None:
                 layer.adding.operands[1] = b.constant(layer.adding.operands[1].constant * outward)
