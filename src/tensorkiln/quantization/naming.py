@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from tensorkiln import ops
 from tensorkiln.errors import KilnError
 from tensorkiln.ir import Op, Region
 from tensorkiln.quantization.options import Options
+from tensorkiln.quantization.units import Layer, find_units, numbers_of, readers_of
 
 _ORIGIN = re.compile(r"(\S+) '(.*)'.*", re.DOTALL)
 
@@ -50,10 +52,17 @@ def _names(op: Op) -> set[str]:
     return {node_of(op).name, *(x.name for x in own if x.name)}
 
 
+def _types(op: Op) -> set[str]:
+    """The sum that adds a convolution's bias is no `Add` to a user."""
+    own = node_of(op).type.lower()
+    is_bias = op.kind is ops.add and numbers_of(op.operands[1]) is not None
+    return {own} if is_bias else {own, op.kind.name}
+
+
 def _matching(text: str, option: str, candidates: Sequence[Op]) -> set[Op]:
     """A name comes first, then a type of op, and only then a pattern."""
     found = {op for op in candidates if text in _names(op)} or {
-        op for op in candidates if text.lower() in (op.kind.name, node_of(op).type.lower())
+        op for op in candidates if text.lower() in _types(op)
     }
     if not found:
         pattern = compiled_pattern(text, f"{option} names no layer, tensor or op")
@@ -72,9 +81,17 @@ class Selection:
             {op for text in getattr(options, option) for op in _matching(text, option, candidates)}
             for option in ("include", "exclude")
         )
+        # In every mode, a product also answers to the names of its bias and its clamps.
+        self.layers = {
+            unit.product: unit.ops
+            for own in (region, *(inner for op in region.walk() for inner in op.regions))
+            if self.included or self.excluded
+            for unit in find_units(own, readers_of(own))
+            if isinstance(unit, Layer)
+        }
 
     def allows(self, group: Iterable[Op], *, has_weights: bool = True) -> bool:
         """`include` chooses among layers. What lies between the chosen ones follows them."""
-        group = set(group)
+        group = {part for op in group for part in self.layers.get(op, [op])}
         wanted = not self.included or not has_weights or bool(group & self.included)
         return wanted and not group & self.excluded
