@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from onnx_support import normal
-from quantization_support import Net, grids, images, quantized_layers, residual_network, run
+from onnx_support import normal, run_ort
+from quantization_support import Net, counts, grids, images, quantized_layers, residual_network, run
 
 import tensorkiln as tk
 from tensorkiln.quantization.statistics import Catalogue
@@ -146,6 +146,26 @@ def test_choosing_layers(options, layers):
     assert net.error(graph, images(1)[0]) < 0.02
 
 
+@pytest.mark.parametrize("mode", ["static", "dynamic", "weights"])
+@pytest.mark.parametrize(
+    ("options", "layers"),
+    [
+        ({"exclude": ["relu1_out"]}, ["conv2", "conv3"]),
+        ({"exclude": ["conv2_out"]}, ["conv1", "conv3"]),
+        ({"include": ["conv2_out"]}, ["conv2"]),
+        ({"exclude": ["Add"]}, ["conv1", "conv2", "conv3"]),
+    ],
+)
+def test_a_large_layer_is_chosen_by_any_of_its_tensors(mode, options, layers):
+    net = Net(x=normal(2, 3, 8, 8))
+    x = net("Relu", net.conv("x", 3, 40))
+    net.conv(net("Add", net.conv(x, 40, 40, 1), x), 40, 4)
+    data = images(1) if mode == "static" else None
+    graph = tk.quantize(net.graph(), mode=mode, calibration=data, **options)
+    assert quantized_layers(graph) == layers
+    assert counts(graph)["round_dynamically"] == len(layers) * (mode == "dynamic")
+
+
 def fragile_network():
     """Its second layer's results are tiny beside an offset that the third takes off again."""
     net = Net(x=normal(50, 8))
@@ -189,6 +209,26 @@ def test_a_budget_in_the_users_own_metric():
     graph = tk.quantize(source, calibration=data, max_error=0.006, metric=largest)
     assert np.abs(run(graph, data[0])[0] - run(source, data[0])[0]).max() <= 0.0061
     assert "int16" in {grid.dtype.name for grid in grids(graph)}
+
+
+def test_a_metric_must_give_a_number():
+    graph = residual_network().graph()
+    with pytest.raises(tk.KilnError, match="metric must give one number, not None"):
+        tk.quantize(graph, calibration=images(1), max_error=0.1, metric=lambda *_: None)
+
+
+def test_the_budget_holds_for_a_sequence_of_outputs():
+    net, data = Net(x=normal(4, 8)), images(1, 4, 8)
+    net("SequenceConstruct", net.dense("x", 8, 4))
+    graph = tk.quantize(net.graph(), calibration=data, max_error=1e-6)
+    np.testing.assert_allclose(run(graph, data[0]), run_ort(net.model(), data[0]), atol=1e-5)
+
+
+def test_float16_inputs_cannot_become_integers():
+    net = Net(x=normal(4, 8, dtype=np.float16))
+    net("MatMul", "x", normal(8, 4, dtype=np.float16))
+    with pytest.raises(tk.KilnError, match=r"io needs float32 .* 'x' is float16"):
+        tk.quantize(net.graph(), io="int8")
 
 
 @pytest.mark.parametrize("io", ["int8", "uint8", "int16"])

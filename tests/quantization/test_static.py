@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from onnx_support import Sym, normal, run_ort
+from onnx import TensorProto
+from onnx_support import Sym, normal, parse_model, run_ort
 from quantization_support import (
     Net,
     counts,
@@ -114,6 +115,28 @@ def test_concat_of_unlike_ranges_stays_float():
     assert of_kind(two_branches(500), ops.concat)[0].result.dtype == np.float32
 
 
+@pytest.mark.parametrize("op_type", ["Concat", "Pad"])
+def test_a_joined_constant_that_is_quantized_already_keeps_its_range(op_type):
+    data = {"x": normal(20, 8)}
+    net = Net(**data)
+    levels = np.full((20, 1) if op_type == "Concat" else (), 100, np.int8)
+    x, constant = net.dense("x", 8, 4), net("DequantizeLinear", levels, 0.2, np.int8(0))
+    if op_type == "Concat":
+        net.dense(net("Concat", x, constant, axis=1), 5, 4)
+    else:
+        net.dense(net("Pad", x, np.array([0, 0, 0, 1]), constant), 5, 4)
+    assert net.error(tk.quantize(net.graph(), calibration=[data]), data) < 0.02
+
+
+def test_a_joined_infinity_takes_no_grid():
+    data = {"x": normal(20, 8)}
+    net = Net(**data)
+    joined = net("Concat", net.dense("x", 8, 4), np.full((20, 1), np.inf, np.float32), axis=1)
+    net("ReduceMin", joined, np.array([1]))
+    graph = tk.quantize(net.graph(), calibration=[data], io="int8")
+    assert max(grid.scale for grid in grids(graph)) < 0.1
+
+
 def test_moves_keep_their_inputs_grid():
     net = Net(x=normal(2, 3, 8, 8))
     x = net("MaxPool", net.conv("x", 3, 4), kernel_shape=[2, 2])
@@ -167,6 +190,31 @@ def test_a_float16_model_keeps_its_signature():
     graph = tk.quantize(net.graph(), calibration=[data])
     assert (graph.outputs, quantized_layers(graph)) == (net.graph().outputs, ["matmul1"])
     assert net.error(graph, data) < 0.02
+
+
+@pytest.mark.parametrize("mode", ["static", "dynamic"])
+def test_weights_that_are_stored_as_float16(mode):
+    net, data = Net(x=normal(40, 32)), images(1, 40, 32)
+    net("MatMul", "x", net("Cast", normal(32, 32, dtype=np.float16), to=TensorProto.FLOAT))
+    graph = tk.quantize(net.graph(), mode=mode, calibration=data)
+    assert quantized_layers(graph) == ["matmul1"]
+    assert net.error(graph, data[0]) < 0.02
+
+
+def test_a_model_with_no_inputs():
+    net = Net()
+    net.dense(net("RandomNormal", shape=[2, 4], seed=1.0), 4, 4)
+    assert quantized_layers(tk.quantize(net.graph(), calibration=[{}])) == ["matmul1"]
+
+
+def test_a_sequence_cannot_be_calibrated():
+    model = parse_model("""
+        g (seq(float[1, 2]) s) => (y) <float[2, 1] w = {1, 2}, int64 i = {0}> {
+            x = SequenceAt(s, i)
+            y = MatMul(x, w)
+        }""")
+    with pytest.raises(tk.KilnError, match="'s' is a sequence"):
+        tk.quantize(tk.load(model), calibration=[{"s": [normal(1, 2)]}])
 
 
 def test_a_generator_is_read_once_and_may_reuse_its_buffer():
@@ -247,6 +295,7 @@ def test_bad_calibration_data(calibration, message):
     [
         ({"mode": "int8"}, "mode cannot be 'int8'"),
         ({"mode": "dynamic", "io": "int8"}, "io is for the mode static"),
+        ({"mode": "float16", "custom_ops": {"Foo": [1]}}, "custom_ops is for the mode"),
         ({"percentile": 99}, "needs the method 'percentile'"),
         ({"exclude": "conv1"}, "must be a list"),
         ({"exclude": ["nothing"]}, "'nothing' matches no layer"),

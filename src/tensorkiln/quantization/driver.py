@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorkiln import progress
 from tensorkiln.errors import KilnError, UnsupportedError
-from tensorkiln.ir import Module, Value
+from tensorkiln.ir import ListType, Module, Value
 from tensorkiln.ir.graph import Facts
 from tensorkiln.ir.traverse import copy_module
 from tensorkiln.passes import order
@@ -114,6 +114,12 @@ def completed(source: Module, batches: Batches | None) -> Module:
             )
         with blaming(label):
             source = source.reread(facts := Facts(shapes, {}))
+    for name, x in zip(source.input_names, source.body.params, strict=True):
+        if batches and isinstance(x.type, ListType):
+            raise UnsupportedError(
+                f"the input {name!r} is a sequence, which calibration data cannot hold: cut the "
+                "model after it, or quantize without data"
+            )
     return source
 
 

@@ -28,8 +28,8 @@ def norm_error(expected: Outputs, actual: Outputs) -> float:
     """Of the worst output: the error's norm over the output's, or the share of wrong integers."""
     worst = 0.0
     for name, wanted in expected.items():
-        given = actual[name]
-        if given.shape != wanted.shape:
+        given = actual.get(name)
+        if given is None or given.shape != wanted.shape:
             error = 1.0
         elif wanted.dtype not in FLOATS:
             error = float((given != wanted).sum()) / max(wanted.size, 1)
@@ -42,9 +42,12 @@ def norm_error(expected: Outputs, actual: Outputs) -> float:
 
 
 def _outputs(program: Run, batch: Batch, extra: Inputs | None = None) -> Inputs:
+    """Each element of a sequence counts as an output."""
     with blaming(batch.label):
         results = program.run(batch.inputs | (extra or {}))
-    return {name: x for name, x in results.items() if isinstance(x, np.ndarray)}
+    arrays = {name: x for name, x in results.items() if isinstance(x, np.ndarray)}
+    lists = {name: x for name, x in results.items() if isinstance(x, list)}
+    return arrays | {f"{name}[{at}]": x for name in lists for at, x in enumerate(lists[name])}
 
 
 class Judge:
@@ -71,7 +74,11 @@ class Judge:
         for done, position in enumerate(self.positions):
             progress.report("Measuring the error", done / len(self.positions))
             actual = _outputs(program, self.batches[position])
-            total += float(self.metric(self.answers[done].inputs, actual))
+            error = self.metric(self.answers[done].inputs, actual)
+            try:
+                total += float(error)
+            except (TypeError, ValueError):
+                raise KilnError(f"metric must give one number, not {error!r}") from None
         return total / len(self.positions)
 
 
@@ -125,7 +132,7 @@ def site_errors(
         return [_outputs(program, batches[position], switches) for position in chosen]
 
     expected = run(-1)
-    norms = np.sum([outputs.pop(_SWITCHES) for outputs in expected], 0, F64)[:-1]
+    norms = np.sum([outputs.pop(_SWITCHES) for outputs in expected], 0, F64)[:-1].tolist()
     own = {site: math.sqrt(a / (b or 1)) for site, (a, b) in zip(normed, norms, strict=True)}
     errors = dict.fromkeys(leading, SiteError(None, math.nan))
     for place, site in enumerate(measured):

@@ -112,7 +112,7 @@ class Observer:
     def _parts(self, inputs: Inputs) -> Sequence[Inputs]:
         params = self.module.body.params
         firsts = {x.shape[:1] for x in (*params, *self.axes)}
-        if self.module.state or len(firsts) != 1 or not params[0].rank:
+        if self.module.state or len(firsts) != 1 or not params or not params[0].rank:
             return [inputs]
         if (rows := dims.as_symbol(params[0].shape[0])) is None:
             return [inputs]

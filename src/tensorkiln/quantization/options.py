@@ -29,7 +29,7 @@ _MODES_OF = {
     **dict.fromkeys(("activations", "method", "percentile", "io"), _STATIC),
     **dict.fromkeys(("statistics", "save_statistics"), _STATIC),
     **dict.fromkeys(("weights", "block_size"), ("weights",)),
-    "refine": ("static", "dynamic", "weights"),
+    **dict.fromkeys(("refine", "custom_ops"), ("static", "dynamic", "weights")),
     "min_elements": ("dynamic", "weights", "float16"),
 }
 

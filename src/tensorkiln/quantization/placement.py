@@ -9,7 +9,7 @@ from tensorkiln import ops
 from tensorkiln.ir import DType, Op, Region, Value
 from tensorkiln.passes.matching import either_order, scalar
 from tensorkiln.quantization.grids import Grid, Range, fixed_grid, union
-from tensorkiln.quantization.units import Readers, Role, Unit
+from tensorkiln.quantization.units import Readers, Role, Unit, numbers_of
 
 # A part with fewer than one in this many of a concatenation's levels has lost most of its bits.
 _MOST_NARROWING = 16
@@ -158,7 +158,7 @@ class Grids:
         elif unit.role is Role.KEEPING:
             self._copy(first, result)
         elif unit.role is Role.JOINING:
-            constants = [x.constant for x in unit.ops[0].operands if x.constant is not None]
+            constants = [c for c in map(numbers_of, unit.ops[0].operands) if c is not None]
             parts = [self.ranges[x] for x in unit.inputs]
             extra = [Range(float(c.min(initial=0)), float(c.max(initial=0))) for c in constants]
             if len(set(parts)) == 1 and not extra:

@@ -20,7 +20,11 @@ def compute_in_float32(module: Module) -> None:
     rules = Rules()
     wide: dict[Value, Value] = {}
 
-    @rules.rule_where(lambda kind: kind not in (ops.cast, ops.bitcast, ops.custom))
+    @rules.rule(ops.unpack_half)
+    def unpack(op: Op, b: Rewriter) -> Value:
+        return b.widen(op.operands[0])
+
+    @rules.rule_where(lambda kind: kind not in (ops.cast, ops.bitcast, ops.custom, ops.unpack_half))
     def widen(op: Op, b: Rewriter) -> list[Value] | None:
         values = [*reads(op), *op.results]
         plain = all(isinstance(x.type, TensorType) for x in values)

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln import ops, progress
 from tensorkiln.errors import KilnError
 from tensorkiln.ir import Array, DType, Module, TensorType, Value
-from tensorkiln.ir.types import I8, U8
+from tensorkiln.ir.types import F32, FLOATS, I8, U8
 from tensorkiln.ops import Builder
 from tensorkiln.passes.matching import scalar
 from tensorkiln.quantization.batches import Batches, Runtime
@@ -63,6 +63,9 @@ class StaticPlan:
         self.layers = [unit for unit in self.candidates if isinstance(unit, Layer)]
         ends = [*body.params[: len(module.inputs)], *body.results[: len(module.outputs)]]
         self.ends = [x for x in ends if options.io and is_real(x)]
+        for name, dtype, _ in (*module.inputs, *module.outputs):
+            if options.io and dtype in FLOATS and dtype != F32:
+                raise KilnError(f"io needs float32 inputs and outputs, but {name!r} is {dtype}")
         known = {**self._through_clamps(given), **given}
         self._place()
         if batches is None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln import ops
+from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, Op, Region, TensorType, Value
 from tensorkiln.ir.traverse import reads
 from tensorkiln.ir.types import BOOL, F32, I8, U8
@@ -109,12 +110,20 @@ _KEEPING = (
 _BINARY = (ops.add, ops.sub, ops.mul, ops.maximum, ops.minimum)
 # Roots, powers and the like magnify a rounded input's error without bound.
 _CHAINED = (*_BINARY, ops.neg, ops.abs_, ops.less, ops.less_equal, ops.select, ops.batch_norm)
-# A constant below this is a mask, beside which a grid would lose everything else.
+# A constant below this, or not finite, is a mask, beside which a grid would lose everything else.
 _MASKED = -5e3
 
 
 def _is_constant(value: Value) -> bool:
     return value.constant is not None or is_packed_constant(value)
+
+
+def numbers_of(value: Value) -> Array | None:
+    """The contents of a constant, even of one that the source has quantized."""
+    if value.op is None or not is_packed_constant(value):
+        return value.constant
+    constants = [x.op for x in dict.fromkeys(value.op.operands) if x.op]
+    return np.asarray(Interpreter().run(Region([], [*constants, value.op], [value]), [])[0])
 
 
 def is_real(value: Value) -> bool:
@@ -219,8 +228,10 @@ class _Splitter:
 
 
 def _is_mask(value: Value) -> bool:
-    array = value.constant
-    return array is not None and array.dtype == F32 and not array.min(initial=0) > _MASKED
+    array = numbers_of(value)
+    if array is None or array.dtype != F32:
+        return False
+    return not (array.min(initial=0) > _MASKED and array.max(initial=0) < np.inf)
 
 
 def _adds_bias(op: Op, product: Op) -> bool:
