@@ -55,16 +55,14 @@ def recurrence(x, n):
 
 def partly_filled(x, n):
     start = (0, tf.TensorArray("float32", 5, element_shape=[3]))
-    return tf.while_loop(lambda t, _: t < n, lambda t, a: (t + 1, a.write(t, x[t])), start)[
-        1
-    ].stack()
+    _, rows = tf.while_loop(lambda t, _: t < n, lambda t, a: (t + 1, a.write(t, x[t])), start)
+    return rows.stack()
 
 
 def backwards(x, n):
     start = (3, tf.TensorArray("float32", 4))
-    return tf.while_loop(lambda t, _: t >= 0, lambda t, a: (t - 1, a.write(t, x[3 - t])), start)[
-        1
-    ].stack()
+    _, rows = tf.while_loop(lambda t, _: t >= 0, lambda t, a: (t - 1, a.write(t, x[3 - t])), start)
+    return rows.stack()
 
 
 def reads_its_own_rows(x, n):
@@ -89,9 +87,8 @@ def ragged_rows(x, n):
 def ragged_after_a_first_row(x, n):
     blank = tf.TensorArray("float32", 0, True, infer_shape=False, element_shape=[None, 3])
     start = (1, blank.write(0, x))
-    return tf.while_loop(lambda t, _: t <= n, lambda t, a: (t + 1, a.write(t, x[:t])), start)[
-        1
-    ].concat()
+    _, rows = tf.while_loop(lambda t, _: t <= n, lambda t, a: (t + 1, a.write(t, x[:t])), start)
+    return rows.concat()
 
 
 def growing_tensor(x, n):
@@ -124,9 +121,8 @@ def written_in_a_branch(x, n):
 
 
 def mapped(x, n):
-    return tf.map_fn(lambda row: row * tf.reduce_sum(row), x), tf.scan(
-        lambda a, b: a * 0.5 + b, x, reverse=True
-    )
+    scaled = tf.map_fn(lambda row: row * tf.reduce_sum(row), x)
+    return scaled, tf.scan(lambda a, b: a * 0.5 + b, x, reverse=True)
 
 
 def unrolled_array(x, n):
@@ -187,6 +183,25 @@ def test_control_flow_that_data_steers_is_native(function):
     program = tk.compile(concrete, threads=1)
     assert_agree(program(X, ints(3)), concrete(tf.constant(X), tf.constant(3)))
     assert program.host_ops == []
+
+
+def test_an_array_still_grows_after_a_split():
+    def grown(x, n):
+        parts = tf.TensorArray("float32", 2, True, infer_shape=False).split(x, [1, 3])
+        return parts.write(2, x).concat()
+
+    check_graph(*as_version_1(grown), {"x": X})
+
+
+def test_an_array_from_before_a_write_is_refused():
+    def stale(x, n):
+        array = tf.TensorArray("float32", 2, element_shape=[3])
+        with tf.control_dependencies([array.write(0, x[0]).flow]):
+            return array.write(1, x[1]).stack()
+
+    graph, outputs = as_version_1(stale)
+    with pytest.raises(tk.KilnError, match="use the array that the write returns"):
+        tk.load(graph, outputs=outputs)
 
 
 def test_list_ops_agree():

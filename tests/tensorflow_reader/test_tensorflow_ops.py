@@ -132,6 +132,17 @@ CASES = {
         ),
         X * 9,
     ),
+    "casts that wrap": (
+        lambda x: [tf.cast(x, t) for t in ("uint8", "int8", "int16", "uint16", "uint32")],
+        np.float32([-1.5, 255.9, 256, 300, -200, 70000]),
+    ),
+    "sums beyond float16": (
+        lambda x: [
+            tf.nn.l2_loss(x[:2]),
+            tf.sparse.segment_mean(x, np.arange(512), np.zeros(512, np.int32)),
+        ],
+        np.full(512, 200, np.float16),
+    ),
     "bucketize": (lambda x: raw.Bucketize(input=x, boundaries=[-1.0, 0.0, 0.5]), X),
     "gelu and swish": (lambda x: [tf.nn.gelu(x), tf.nn.gelu(x, True), tf.nn.silu(x)], X),
     "fake quant": (
@@ -577,6 +588,10 @@ CASES = {
         np.stack([np.stack([np.roll(BOXES, i + j, 0) for i in range(3)], 1) for j in range(2)]),
         uniform(2, 12, 3),
     ),
+    "suppression of no boxes": (
+        lambda b: combined(b[None, :, None], b[None]),
+        np.zeros((0, 4), np.float32),
+    ),
     "fourier": (
         lambda x: [
             *parts(z := tf.signal.rfft(x, [6])),
@@ -781,6 +796,7 @@ def joined_blanks(x):
             ),
             "int32 is not supported",
         ),
+        (lambda x: raw.Cast(x=tf.cast(x, "half"), DstT="bfloat16", Truncate=True), "truncating"),
         (lambda x: tf.linalg.diag(x, k=1), "only the main diagonal"),
         (
             lambda x: tf.image.non_max_suppression_with_scores(x, x[:, 0], 2, soft_nms_sigma=0.5),

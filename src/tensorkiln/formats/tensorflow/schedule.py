@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tensorflow import deadness
 from tensorkiln.formats.tensorflow.deadness import Liveness, LoopVariable, Selects
 from tensorkiln.formats.tensorflow.predicates import decisions
@@ -20,6 +20,7 @@ _WRITES = re.compile(
     r"Assign|(Resource)?(Sparse)?Apply[A-Z]|ResourceScatter|(Resource)?StridedSliceAssign"
     r"|(Resource)?CountUpTo|Scatter(Nd)?(Add|Sub|Mul|Div|Min|Max|Update)$"
 )
+_ARRAY_WRITES = ("TensorArrayWriteV3", "TensorArrayScatterV3", "TensorArraySplitV3")
 
 
 class Effects:
@@ -119,6 +120,7 @@ class Schedule:
             if ref.port != CONTROL and (live := liveness.of(ref, assumed)) is not True:
                 when = "never" if live is False else "only in a branch or a loop"
                 raise ModelError(f"the tensor '{ref}' is computed {when}, so it has no one value")
+        self._require_newest_flows()
         # The ports that are read of each node that has to run.
         self.needed = self._needed(wanted)
 
@@ -155,6 +157,25 @@ class Schedule:
                     heapq.heappush(ready, (user.position, user.name))
         if stuck := [node for node, count in waiting.items() if count]:
             raise ModelError(f"{stuck[0].label} depends on a cycle that is not a loop")
+
+    def _require_newest_flows(self) -> None:
+        """A TensorArray's elements travel in its flow here, so an older flow would lack a write."""
+        takers: dict[Ref, set[SourceNode]] = defaultdict(set)
+        for node in self._sources:
+            if node.op.startswith("TensorArray") and node.inputs[1:]:
+                takers[node.inputs[-1]].add(node)
+        for nodes in (nodes for nodes in takers.values() if len(nodes) > 1):
+            stack = [x for node in nodes if node.op in _ARRAY_WRITES for x in self._users[node]]
+            seen: set[SourceNode] = set()
+            while stack:
+                if (node := stack.pop()) in nodes:
+                    raise UnsupportedError(
+                        f"{node.label} follows a write to its TensorArray, but takes the array "
+                        "from before it: use the array that the write returns"
+                    )
+                if node not in seen:
+                    seen.add(node)
+                    stack += self._users[node]
 
     def _may_live(self, ref: Ref) -> bool:
         return self.liveness.of(ref, self.assumed) is not False

@@ -54,12 +54,15 @@ def suppress_by_class(
     best, places = b.top_k(kept, size, 1)
     valid = b.less(-math.inf, best)
     places = b.select(valid, places, 0)
-    own = b.apply(ops.rem, places, count) if shared else places
+    # With no boxes at all, the results that are not valid still read one.
+    divisor = dims.maximum(count, 1)
+    own = b.apply(ops.rem, places, divisor) if shared else places
     boxes = b.reshape(boxes, [batch, boxes.shape[1] * count, 4])
+    boxes = b.pad(boxes, [(0, 0), (0, divisor - count), (0, 0)])
     boxes = b.gather_nd(boxes, b.unsqueeze(own, [2]), 1)
     return [
         b.select(b.unsqueeze(valid, [2]), b.clamp(boxes, 0, 1) if node["clip_boxes"] else boxes, 0),
         b.select(valid, best, 0),
-        b.cast(b.div(places, count), F32),
+        b.cast(b.div(places, divisor), F32),
         b.reduce("sum", b.cast(valid, I32), [1]),
     ]

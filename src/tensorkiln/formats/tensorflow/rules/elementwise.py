@@ -14,7 +14,7 @@ from tensorkiln.formats.common import arithmetic
 from tensorkiln.formats.common.context import Complex
 from tensorkiln.formats.tensorflow.node import Node, reads
 from tensorkiln.ir import Value, dims
-from tensorkiln.ir.types import F32, FLOATS
+from tensorkiln.ir.types import F32, FLOATS, I32, I64
 from tensorkiln.ops import Builder, folding, quantized
 from tensorkiln.ops.recurrent import ACTIVATIONS
 
@@ -75,6 +75,14 @@ def _elu(b: Builder, x: Value, alpha: float) -> Value:
     return b.select(b.less(x, 0), negative if alpha == 1 else b.mul(negative, alpha), x)
 
 
+def _half_of_squares(b: Builder, x: Value) -> Value:
+    return b.cast(b.mul(b.reduce("sum", _square(b, b.widen(x)), range(x.rank)), 0.5), x.dtype)
+
+
+def leaky(b: Builder, x: Value, slope: float) -> Value:
+    return b.select(b.less(x, 0), b.mul(x, slope), x)
+
+
 def _truncated(b: Builder, x: Value) -> Value:
     return b.select(b.less(x, 0), b.apply(ops.ceil, x), b.floor(x)) if x.dtype in FLOATS else x
 
@@ -92,7 +100,7 @@ FORMULAS: dict[str, Any] = {
     "IsFinite": lambda b, x: b.less(b.abs(x), math.inf),
     "IsInf": lambda b, x: b.equal(b.abs(x), math.inf),
     "IsNan": lambda b, x: b.is_nan(x),
-    "L2Loss": lambda b, x: b.mul(b.reduce("sum", _square(b, x), range(x.rank)), 0.5),
+    "L2Loss": _half_of_squares,
     "LeftShift": lambda b, x, n: b.apply(ops.shift_left, x, arithmetic.shift_count(b, n)),
     "MulNoNan": lambda b, x, y: _unless_zero(b, y, b.mul(x, y)),
     "OnesLike": lambda b, x: b.full(x.shape, 1, x.dtype),
@@ -194,12 +202,16 @@ def floor_division(node: Node, b: Builder, x: Value, y: Value) -> Value:
 
 @reads("LeakyRelu")
 def leaky_relu(node: Node, b: Builder, x: Value) -> Value:
-    return b.select(b.less(x, 0), b.mul(x, node["alpha"]), x)
+    return leaky(b, x, node["alpha"])
 
 
 @reads("ApproximateEqual")
 def approximate_equal(node: Node, b: Builder, x: Value, y: Value) -> Value:
     return b.less(b.abs(b.sub(x, y)), node["tolerance"])
+
+
+# A cast saturates, but TensorFlow takes a float to these through a wider integer, so they wrap.
+_WRAPS_FROM = {np.dtype(name): I32 for name in ("i1", "u1", "i2", "u2")} | {np.dtype("u4"): I64}
 
 
 @reads("Cast", anything=True)
@@ -210,8 +222,10 @@ def cast(node: Node, b: Builder, x: Any) -> Value | Complex:
         imaginary = parts[1] if parts[1:] else b.full(parts[0].shape, 0, dtype)
         return Complex(b.cast(parts[0], dtype), b.cast(imaginary, dtype))
     old, new = parts[0].dtype, node.dtype("DstT")
-    if node["Truncate"] and {old, new} <= FLOATS and new.itemsize < old.itemsize:
+    if node["Truncate"] and {old, new} <= FLOATS and not np.can_cast(old, new):
         raise node.unsupported("truncating in place of rounding is not supported")
+    if old in FLOATS and new in _WRAPS_FROM:
+        return b.cast(b.cast(parts[0], _WRAPS_FROM[new]), new)
     return b.cast(parts[0], new)
 
 

@@ -28,7 +28,9 @@ def reduce(node: Node, b: Builder, x: Value, axes: Value) -> Value:
 
 @reads("EuclideanNorm")
 def euclidean_norm(node: Node, b: Builder, x: Value, axes: Value) -> Value:
-    return b.sqrt(indexing.reduce(node, b, b.mul(x, x), axes, "sum", node["keep_dims"]))
+    wide = b.widen(x)
+    squares = indexing.reduce(node, b, b.mul(wide, wide), axes, "sum", node["keep_dims"])
+    return b.cast(b.sqrt(squares), x.dtype)
 
 
 @reads("ArgMax", "ArgMin")
@@ -144,12 +146,13 @@ def _segments(node: Node, x: Value, segments: Value, kind: str, number: Value | 
         return b.scatter_nd(b.scatter_nd(zeros, places, x), places, x, kind.lower())
     if kind in ("Sum", "Prod"):
         return indexing.unsorted_segments(b, x, segments, count, kind.lower())
+    wide = b.widen(x)
     sums, sizes = (
         indexing.unsorted_segments(b, terms, segments, count, "sum")
-        for terms in (x, b.full(segments.shape, 1, x.dtype))
+        for terms in (wide, b.full(segments.shape, 1, wide.dtype))
     )
     sizes = b.along(b.maximum(sizes, 1), 0, x.rank)
-    return b.div(sums, sizes if kind == "Mean" else b.sqrt(sizes))
+    return b.cast(b.div(sums, sizes if kind == "Mean" else b.sqrt(sizes)), x.dtype)
 
 
 @reads(*(f"Segment{kind}" for kind in ("Sum", "Prod", "Max", "Min", "Mean")))

@@ -187,7 +187,9 @@ _ARRAY_OPS: dict[str, Callable[..., Any]] = {
     "TensorArrayReadV3": lambda node, b, at, flow: get_item(node, b, flow, at, None),
     "TensorArrayScatterV3": lambda node, b, at, x, flow: scatter_into(node, b, flow, x, at),
     "TensorArraySizeV3": length,
-    "TensorArraySplitV3": lambda node, b, x, lengths, flow: split(node, b, x, None, lengths),
+    "TensorArraySplitV3": lambda node, b, x, lengths, flow: _list(node, flow).holding(
+        split(node, b, x, None, lengths).contents
+    ),
     "TensorArrayWriteV3": lambda node, b, at, x, flow: set_item(node, b, flow, at, x),
 }
 
