@@ -72,7 +72,8 @@ FAMILIES = {
         (x * 200).cumsum(1, dtype=torch.int8); F.adaptive_avg_pool2d(im, (0, 2))
         F.avg_pool2d(im.half().abs() * 9000, 4, divisor_override=64); F.interpolate(x[None], scale_factor=41)
         F.interpolate(im, scale_factor=1.1); F.interpolate(im, scale_factor=2.1); F.interpolate(im[0], scale_factor=1.1)
-        F.interpolate(im, scale_factor=(1.1, 30.0)); F.interpolate(im, scale_factor=1.1, mode="bicubic", antialias=True)""",
+        F.interpolate(im, scale_factor=(1.1, 30.0)); F.interpolate(im, scale_factor=1.1, mode="bicubic", antialias=True)
+        F.max_pool2d(im.log(), 2, 2, 1, return_indices=True)""",
     "fourier": """torch.fft.rfft(im).abs(); torch.view_as_real(torch.fft.fft2(x, norm="ortho")); torch.fft.rfft2(im).real
         torch.fft.irfft2(torch.fft.rfft2(im) * 2j, (7, 6)); torch.fft.ifft(torch.polar(x, y) + 1).imag""",
 }

@@ -100,6 +100,17 @@ def test_a_branch_taken_on_a_size_is_guarded(torch, export, agree, test, same, o
         program(np.zeros(other, "f"))
 
 
+def test_a_size_that_would_change_the_rank_is_refused(torch, export, agree):
+    def function(x):
+        return x.squeeze().sum(0)
+
+    rows = ({0: torch.export.Dim("rows")},)
+    program = reference(export(function, torch.randn(3, 1, 4), dynamic=rows))
+    agree(program((x := torch.randn(2, 1, 4)).numpy()), function(x))
+    with pytest.raises(tk.KilnError, match="drops the axis of size rows if that is 1"):
+        program(x[:1].numpy())
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_guards_find_keyword_and_integer_inputs(torch, agree, strict):
     class Model(torch.nn.Module):

@@ -65,8 +65,10 @@ def max_pool_with_indices(call: Call, b: Builder, x: Value, *options: Any) -> li
     seen = patches(b, b.pad(x, geometry["pads"]), *cut)
     numbers = patches(b, b.pad(numbers, geometry["pads"], pixels), *cut)
     within = range(lead + 1, seen.rank, 2)
-    found = b.or_(b.equal(seen, b.unsqueeze(largest, within)), b.is_nan(seen))
-    return [largest, b.reduce("min", b.select(found, numbers, pixels), within)]
+    keys = b.select(b.equal(seen, b.unsqueeze(largest, within)), numbers, pixels)
+    # PyTorch takes the first of equal numbers, but the last NaN.
+    keys = b.select(b.is_nan(seen), b.neg(numbers), keys)
+    return [largest, b.abs(b.reduce("min", keys, within))]
 
 
 @reads("max_pool2d_with_indices_backward", "adaptive_max_pool2d_backward")

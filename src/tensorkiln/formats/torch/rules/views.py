@@ -21,6 +21,7 @@ from tensorkiln.formats.torch.call import (
 from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import I64
 from tensorkiln.ops import Builder
+from tensorkiln.ops.emitter import Assumption
 from tensorkiln.ops.resizing import positions
 
 # Python's slices say "to the end" with the largest integer.
@@ -61,11 +62,18 @@ def _from_memory(b: Builder, flat: Value, shape: Sequence[Dim], order: Sequence[
 
 @reads("squeeze")
 def squeeze(call: Call, b: Builder, x: Value, axes: Any = None) -> Value:
-    """Only an axis that was one when traced goes, so that the rank never depends on a size."""
+    """The rank is the one that was traced, so an axis that stayed then must not be one now."""
     traced = example(call.node.args[0]).shape
     listed = range(x.rank) if axes is None else [axes] if isinstance(axes, int) else axes
     chosen = {axis_of(axis, x.rank) for axis in listed if x.rank}
-    return b.squeeze(x, [axis for axis in chosen if sizes.traced_size(traced[axis], {}) == 1])
+    dropped = {axis for axis in chosen if sizes.traced_size(traced[axis], {}) == 1}
+    for size in (x.shape[axis] for axis in sorted(chosen - dropped)):
+        message = Assumption(
+            f"it drops the axis of size {size} if that is 1, but kept it when traced: "
+            "name only the axes that are to go"
+        )
+        b.require_equal(dims.equal(size, 1), 0, message)
+    return b.squeeze(x, dropped)
 
 
 @reads("unsqueeze")
