@@ -124,7 +124,7 @@ class _Version:
 
 def _as_array(traced: Any) -> Callable[[Any], Any]:
     if not isinstance(traced, torch.Tensor):
-        return functools.partial(np.array, dtype=sizes.SCALAR_DTYPES[type(traced).__name__])
+        return functools.partial(np.array, dtype=sizes.dtype_of(traced))
     order = tensors.memory_order(traced)
     return lambda tensor: tensors.to_array(tensor).transpose(order)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -64,6 +64,16 @@ def is_view(node: Any) -> bool:
 def example(item: Any) -> Any:
     """The fake tensor or the number that stood for an argument during tracing."""
     return item.meta.get("val") if isinstance(item, torch.fx.Node) else item
+
+
+def closure(roots: Iterable[Any], following: Callable[[Any], Iterable[Any]]) -> set[Any]:
+    """The nodes that `following` leads to from `roots`, and those themselves."""
+    found, waiting = set[Any](), list(roots)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += following(node)
+    return found
 
 
 def converted(b: Builder, x: Any, dtype: DType) -> Value:

@@ -107,7 +107,7 @@ class Importer:
         if not all(map(_has_type, involved)):
             raise UnsupportedError("a tensor has no type")
         if not isinstance(node.target, torch._ops.OperatorBase):
-            if type(traced).__name__ not in sizes.SCALAR_DTYPES or involved:
+            if not sizes.is_number(traced) or involved:
                 raise UnsupportedError("a Python function")
             size = sizes.traced_size(traced, self.symbols) if type(traced) is torch.SymInt else None
             if size is not None and any(isinstance(x, Value) for x in arguments):
@@ -187,14 +187,14 @@ class Importer:
             raise ModelError(f"the custom op {name} does not fit the model: {error}") from None
 
     def _operand(self, node: Any) -> Value | None:
-        item, kind = self.values[node], type(example(node)).__name__
-        if kind in sizes.SCALAR_DTYPES and item is not None:
-            return converted(self.b, item, sizes.SCALAR_DTYPES[kind])
+        item, traced = self.values[node], example(node)
+        if sizes.is_number(traced) and item is not None:
+            return converted(self.b, item, sizes.dtype_of(traced))
         return item if isinstance(item, Value) and isinstance(item.type, TensorType) else None
 
     def _declared(self, traced: Any) -> ResultType | None:
-        if type(traced).__name__ in sizes.SCALAR_DTYPES:
-            return sizes.SCALAR_DTYPES[type(traced).__name__], ()
+        if sizes.is_number(traced):
+            return sizes.dtype_of(traced), ()
         if not isinstance(traced, torch.Tensor) or not _has_type(traced):
             return None
         dtype, shape = _type_of(traced)

@@ -7,7 +7,7 @@ view in eager mode is one here too, with the same strides and no copy.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_leaves
 
 from tensorkiln.errors import KilnError
 from tensorkiln.formats.torch import sizes, tensors
-from tensorkiln.formats.torch.call import example, is_view, op_name
-from tensorkiln.formats.torch.pieces import Piece, PieceImporter, can_cross, is_number
+from tensorkiln.formats.torch.call import closure, example, is_view, op_name
+from tensorkiln.formats.torch.pieces import Piece, PieceImporter, can_cross
+from tensorkiln.formats.torch.sizes import is_number
 from tensorkiln.ir import Value, dims
 
 Node = Any
@@ -77,7 +78,7 @@ class Partition:
     def _members(self, level: int) -> tuple[list[Node], list[Node]]:
         """The inputs and the nodes of a piece."""
         own = {node for node in self.native if self.done[node] == level}
-        reached = _closure(own, lambda x: self._operands(x) if x in own or x in self.shared else ())
+        reached = closure(own, lambda x: self._operands(x) if x in own or x in self.shared else ())
         inputs = {node for node in reached - own if node not in self.shared}
         nodes = reached - inputs
         bound = {symbol for node in inputs for symbol in _bare_symbols(node)}
@@ -96,7 +97,7 @@ class Partition:
         members = [self._members(level) for level in levels]
         roots = [node for node in self.nodes if node.op in ("placeholder", "output")]
         roots += [*self.left, *(node for inputs, _ in members for node in inputs)]
-        wanted = _closure(roots, lambda x: () if x in self.native else x.all_input_nodes)
+        wanted = closure(roots, lambda x: () if x in self.native else x.all_input_nodes)
         graph, copies = torch.fx.Graph(), dict[Node, Node]()
         for level, (inputs, nodes) in zip(levels, members, strict=True):
             if outputs := [node for node in nodes if node in wanted and node in self.native]:
@@ -171,15 +172,6 @@ def _bare_symbols(node: Node) -> list[str]:
     if not (can_cross(example(node)) or is_number(example(node))):
         return []
     return [name for name in map(sizes.symbol_name, _sizes_of(node)) if name]
-
-
-def _closure(roots: Iterable[Node], following: Callable[[Node], Iterable[Node]]) -> set[Node]:
-    found, waiting = set[Node](), list(roots)
-    while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
-            waiting += following(node)
-    return found
 
 
 def _title(node: Node) -> str:

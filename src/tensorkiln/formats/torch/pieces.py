@@ -19,10 +19,6 @@ from tensorkiln.ir import Dim, Module, TensorType, Value, dims
 from tensorkiln.ir.traverse import remove_dead_ops
 
 
-def is_number(traced: Any) -> bool:
-    return type(traced).__name__ in sizes.SCALAR_DTYPES
-
-
 def can_cross(traced: Any) -> bool:
     """Whether native code can take or give this tensor."""
     return isinstance(traced, torch.Tensor) and traced.is_cpu and tensors.is_plain(traced)
@@ -47,8 +43,8 @@ class PieceImporter(Importer):
     def take(self, traced: Any, name: str) -> Any:
         """A new parameter. A tensor comes with its axes in the order of its memory."""
         b = self.b
-        if is_number(traced):
-            value = b.parameter(TensorType(sizes.SCALAR_DTYPES[type(traced).__name__], ()), name)
+        if sizes.is_number(traced):
+            value = b.parameter(TensorType(sizes.dtype_of(traced), ()), name)
             if not isinstance(traced, torch.SymInt):
                 return value
             (size,) = b.to_sizes(value, signed=not statically_known_true(traced >= 0))

@@ -1,4 +1,4 @@
-"""Reading an exported program: its signature, where it is cut, and what its sizes must obey."""
+"""Reading an exported program or its file. PyTorch is imported only then."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ import torch
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.reading import Declared, Reading, unique_name
 from tensorkiln.formats.torch import guards, sizes, tensors
-from tensorkiln.formats.torch.call import converted, example, op_name
+from tensorkiln.formats.torch.call import closure, converted, example, op_name
 from tensorkiln.formats.torch.exported import Exported
 from tensorkiln.formats.torch.importer import Importer
 from tensorkiln.ir import Dim, Module, Value
@@ -157,20 +157,15 @@ class ProgramReading(Reading):
 
 
 def _ancestors(ends: Iterable[Any], starts: Collection[Any]) -> set[Any]:
-    found: set[Any] = set()
-    waiting = [end for end in ends if isinstance(end, torch.fx.Node)]
-    while waiting:
-        if (node := waiting.pop()) not in found and node not in starts:
-            found.add(node)
-            waiting += node.all_input_nodes
-    return found
+    nodes = [end for end in ends if isinstance(end, torch.fx.Node)]
+    return closure(nodes, lambda x: () if x in starts else x.all_input_nodes).difference(starts)
 
 
 def _declared(name: str, node: Any, size_names: dict[str, str]) -> Declared:
     """A size without a name is called after the first tensor and axis that has it."""
     traced = example(node)
     if not isinstance(traced, torch.Tensor):
-        return Declared(sizes.SCALAR_DTYPES[type(traced).__name__], ())
+        return Declared(sizes.dtype_of(traced), ())
     if not tensors.is_plain(traced):
         raise UnsupportedError(
             f"'{name}' is {traced.dtype} in the layout {traced.layout}, but inputs and outputs "

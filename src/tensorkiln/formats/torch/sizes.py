@@ -11,11 +11,13 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.common import arithmetic
-from tensorkiln.formats.torch import division
-from tensorkiln.ir import Dim, Value, dims
+from tensorkiln.formats.torch import operators
+from tensorkiln.ir import Dim, DType, Value, dims
 from tensorkiln.ir.dims import Expr
 from tensorkiln.ir.types import BOOL, F64, FLOATS, I64
 from tensorkiln.ops import Builder
@@ -65,24 +67,34 @@ _ON_TENSORS: dict[str, Callable[..., Value]] = {
     },
     **dict.fromkeys(["pos", "int", "trunc", "float"], lambda b, x: x),
     "truediv": lambda b, x, y: b.div(b.cast(x, F64), b.cast(y, F64)),
-    "floordiv": division.floor_divide,
+    "floordiv": operators.floor_divide,
     "mod": arithmetic.floor_mod,
     "log2": lambda b, x: b.div(b.log(b.cast(x, F64)), math.log(2)),
     "max": Builder.maximum,
     "min": Builder.minimum,
-    "eq": Builder.equal,
-    "ne": Builder.not_equal,
-    "lt": Builder.less,
-    "le": Builder.less_equal,
-    "gt": lambda b, x, y: b.less(y, x),
-    "ge": lambda b, x, y: b.less_equal(y, x),
+    **operators.COMPARISONS,
     "and": Builder.and_,
     "or": Builder.or_,
     "not": lambda b, x: b.equal(x, 0),
     "ite": lambda b, x, y, z: b.select(b.cast(x, BOOL), y, z),
 }
-SCALAR_DTYPES = {"SymInt": I64, "SymBool": BOOL, "SymFloat": F64, "int": I64, "bool": BOOL}
-SCALAR_DTYPES["float"] = F64
+_DTYPES = {
+    int: I64,
+    bool: BOOL,
+    float: F64,
+    torch.SymInt: I64,
+    torch.SymBool: BOOL,
+    torch.SymFloat: F64,
+}
+
+
+def is_number(traced: Any) -> bool:
+    return type(traced) in _DTYPES
+
+
+def dtype_of(traced: Any) -> DType:
+    """Of the scalar tensor that holds such a number."""
+    return _DTYPES[type(traced)]
 
 
 def is_real(number: Any) -> bool:
@@ -91,7 +103,7 @@ def is_real(number: Any) -> bool:
 
 def calculate(b: Builder, function: str, operands: list[Any], example: Any) -> Any:
     """What a function from `operator` or `math`, or one of `torch.sym_*`, gives."""
-    name, dtype = function.strip("_").removeprefix("sym_"), SCALAR_DTYPES[type(example).__name__]
+    name, dtype = function.strip("_").removeprefix("sym_"), dtype_of(example)
     if name == "sum":
         terms = operands[0] if isinstance(operands[0], (list, tuple)) else operands
         return functools.reduce(lambda x, y: calculate(b, "add", [x, y], example), terms)

@@ -10,20 +10,25 @@ from tensorkiln import ops
 from tensorkiln.formats.torch.call import Call, axis_of, reads
 from tensorkiln.ir import Value
 from tensorkiln.ops import Builder
+from tensorkiln.ops.recurrent import ACTIVATIONS
 
 
 def _softplus(b: Builder, x: Value) -> Value:
-    return b.add(b.maximum(x, 0), b.apply(ops.log1p, b.exp(b.neg(b.abs(x)))))
+    return ACTIVATIONS["Softplus"].apply(b, x, 0, 0)
+
+
+def _leaky(b: Builder, x: Value, slope: Value) -> Value:
+    return b.select(b.less(x, 0), b.mul(x, slope), x)
 
 
 def _hard_sigmoid(b: Builder, x: Value) -> Value:
     return b.clamp(b.add(b.mul(x, 1 / 6), 0.5), 0, 1)
 
 
-_ACTIVATIONS: dict[str, Callable[..., Value]] = {
+_FORMULAS: dict[str, Callable[..., Value]] = {
     "relu": lambda b, x: b.maximum(x, 0),
-    "leaky_relu": lambda b, x, slope: b.select(b.less(x, 0), b.mul(x, slope), x),
-    "_prelu_kernel": lambda b, x, slope: b.select(b.less(x, 0), b.mul(x, slope), x),
+    "leaky_relu": _leaky,
+    "_prelu_kernel": _leaky,
     "silu": lambda b, x: b.mul(x, b.logistic(x)),
     "mish": lambda b, x: b.mul(x, b.tanh(_softplus(b, x))),
     "hardsigmoid": _hard_sigmoid,
@@ -37,9 +42,9 @@ _ACTIVATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
-@reads(*_ACTIVATIONS)
+@reads(*_FORMULAS)
 def activation(call: Call, b: Builder, *operands: Any) -> Value:
-    return _ACTIVATIONS[call.name](b, *call.promoted(*operands))
+    return _FORMULAS[call.name](b, *call.promoted(*operands))
 
 
 @reads("gelu")

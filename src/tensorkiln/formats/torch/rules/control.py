@@ -19,7 +19,7 @@ def _tensors(b: Builder, items: Sequence[Any], traced: Sequence[Any]) -> list[Va
     if any(item is None for item in items):
         raise UnsupportedError("a result is None")
     return [
-        x if isinstance(x, Value) else converted(b, x, sizes.SCALAR_DTYPES[type(like).__name__])
+        x if isinstance(x, Value) else converted(b, x, sizes.dtype_of(like))
         for x, like in zip(items, traced, strict=True)
     ]
 

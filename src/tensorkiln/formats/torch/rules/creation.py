@@ -133,7 +133,7 @@ def dropout(call: Call, b: Builder, x: Value, share: float, training: bool | Non
 
 @reads("_local_scalar_dense")
 def item(call: Call, b: Builder, x: Value) -> Any:
-    scalar = b.cast(b.reshape(x, ()), sizes.SCALAR_DTYPES[type(call.result).__name__])
+    scalar = b.cast(b.reshape(x, ()), sizes.dtype_of(call.result))
     known = b.known_sizes(scalar)
     return scalar if known is None else known[0]
 

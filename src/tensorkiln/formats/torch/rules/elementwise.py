@@ -13,7 +13,7 @@ import torch
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.common import arithmetic
-from tensorkiln.formats.torch import division, tensors
+from tensorkiln.formats.torch import operators, tensors
 from tensorkiln.formats.torch.call import RULES, Call, converted, example, reads
 from tensorkiln.ir import OpKind, Value
 from tensorkiln.ir.types import BOOL, F64, FLOATS, I64
@@ -75,7 +75,7 @@ _FORMULAS: dict[str, Formula] = {
     "div.Scalar": Builder.div,
     "fmod": _primitive(ops.rem),
     "remainder": arithmetic.floor_mod,
-    "floor_divide": division.floor_divide,
+    "floor_divide": operators.floor_divide,
     "atan2": arithmetic.atan2,
     "hypot": _hypot,
     "copysign": lambda b, x, y: b.select(_sign_bit(b, y), b.neg(b.abs(x)), b.abs(x)),
@@ -85,14 +85,6 @@ _FORMULAS: dict[str, Formula] = {
     "logical_or": Builder.or_,
     "logical_not": Builder.not_,
     "logical_xor": Builder.not_equal,
-}
-_COMPARISONS: dict[str, Formula] = {
-    "eq": Builder.equal,
-    "ne": Builder.not_equal,
-    "lt": Builder.less,
-    "le": Builder.less_equal,
-    "gt": lambda b, x, y: b.less(y, x),
-    "ge": lambda b, x, y: b.less_equal(y, x),
 }
 _TESTS: dict[str, Formula] = {
     "isnan": Builder.is_nan,
@@ -110,12 +102,12 @@ def _promoting(formula: Formula, call: Call, b: Builder, *operands: Any) -> Valu
 RULES.update({name: functools.partial(_promoting, formula) for name, formula in _FORMULAS.items()})
 
 
-@reads(*_COMPARISONS)
+@reads(*operators.COMPARISONS)
 def compare(call: Call, b: Builder, x: Any, y: Any) -> Value:
     plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
     traced = [plain.get(type(item), item) for item in map(example, call.node.args)]
     dtype = tensors.to_dtype(torch.result_type(*traced))
-    return _COMPARISONS[call.name](b, converted(b, x, dtype), converted(b, y, dtype))
+    return operators.COMPARISONS[call.name](b, converted(b, x, dtype), converted(b, y, dtype))
 
 
 @reads(*_TESTS)
@@ -146,7 +138,7 @@ def sub(call: Call, b: Builder, x: Any, y: Any, alpha: Any) -> Value:
 def divide(call: Call, b: Builder, x: Any, y: Any, mode: str | None) -> Value:
     x, y = call.promoted(x, y)
     if mode == "floor":
-        return division.floor_divide(b, x, y)
+        return operators.floor_divide(b, x, y)
     return _truncated(b, b.cast(b.div(x, y), call.dtype)) if mode == "trunc" else b.div(x, y)
 
 

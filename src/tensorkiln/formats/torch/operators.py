@@ -1,12 +1,23 @@
-"""Python's `//`, which PyTorch has for tensors too."""
+"""The operators that mean the same for Python's numbers and for PyTorch's tensors."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from tensorkiln import ops
 from tensorkiln.formats.common import arithmetic
 from tensorkiln.ir import Value
 from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops import Builder
+
+COMPARISONS: dict[str, Callable[..., Value]] = {
+    "eq": Builder.equal,
+    "ne": Builder.not_equal,
+    "lt": Builder.less,
+    "le": Builder.less_equal,
+    "gt": lambda b, x, y: b.less(y, x),
+    "ge": lambda b, x, y: b.less_equal(y, x),
+}
 
 
 def floor_divide(b: Builder, x: Value, y: Value) -> Value:
