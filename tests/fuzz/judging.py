@@ -23,6 +23,7 @@ _NOISY_RUNS = 48
 # Kernels and runtimes may flush smaller numbers to zero.
 _SMALLEST_NORMAL = float(np.finfo(np.float32).smallest_normal)
 _LARGEST = 1e15
+_TO_GRIDS = (ops.quantize, ops.fake_quant, ops.round_dynamically)
 _EXACT = {
     *(ops.constant, ops.reshape, ops.transpose, ops.broadcast, ops.slice_, ops.concat, ops.pad),
     *(ops.gather, ops.gather_elements, ops.gather_nd, ops.top_k, ops.select, ops.bitcast),
@@ -41,6 +42,10 @@ def _rounds(op, operands, result):
     if op.kind is ops.cast:
         return not np.array_equal(result.astype(float), operands[0].astype(float), equal_nan=True)
     return op.attrs.get("combine") not in ("max", "min", "replace")
+
+
+def _may_be_quantized(op, result):
+    return result.dtype in FLOATS and op.kind is not ops.constant
 
 
 def _magnitude(x):
@@ -70,7 +75,7 @@ def _oddities(op, operands, results):
         if x.size == 0:
             yield "empty"
         if x.dtype in FLOATS and not np.isfinite(x).all():
-            yield "undefined" if op.kind in (ops.quantize, ops.fake_quant) else "not finite"
+            yield "undefined" if op.kind in _TO_GRIDS else "not finite"
     for x in results:
         if _rounds(op, operands, x) and (np.abs(x.astype(float)) > _LARGEST).any():
             yield "undefined"
@@ -92,8 +97,9 @@ def _oddities(op, operands, results):
 class _Noisy(Interpreter):
     """Runs come in pairs of opposite noise, so that one of each pair tips a near tie."""
 
-    def __init__(self, run, steps):
+    def __init__(self, run, steps, coarse):
         super().__init__()
+        self.coarse = coarse
         self.rng, self.sign, self.steps = np.random.default_rng(run // 2), (-1) ** run, steps
         self.per_tensor = run < 4
         # The share of elements that snap to a grid: ties may fall alike, or each its own way.
@@ -107,11 +113,11 @@ class _Noisy(Interpreter):
         if op.kind is ops.quantize and self.steps:
             limits = np.iinfo(x.dtype)
             return np.asarray(np.clip(x + signs, limits.min, limits.max), x.dtype)
-        if not _rounds(op, operands, x):
+        if not (_rounds(op, operands, x) or (self.coarse and _may_be_quantized(op, x))):
             return x
         # Terms that cancel leave the error that they had.
         terms = operands if op.kind in (ops.add, ops.sub, ops.reduce, ops.matmul, ops.conv) else ()
-        size = max(map(_magnitude, (x, *terms))) * _NOISE[x.dtype.name]
+        size = max(map(_magnitude, (x, *terms))) * max(_NOISE[x.dtype.name], self.coarse)
         moved = x.astype(float) + size * signs
         if self.snapped and size:
             # Noise would step over an exact equality, such as that of a saturated tanh with one.
@@ -129,8 +135,11 @@ class Trial(NamedTuple):
     wanted: list
     met: set
 
-    def check(self, results, who, *, steps=False):
-        """With `steps`, whatever is quantized may land a step away, as integer kernels do."""
+    def check(self, results, who, *, steps=False, coarse=0):
+        """With `steps`, whatever is quantized may land a step away, as integer kernels do.
+
+        With `coarse`, any float may be off by that share of its tensor's largest magnitude.
+        """
         if len(results) != len(self.wanted):
             raise Mismatch(f"{who}: {len(results)} outputs, not {len(self.wanted)}")
         noisy = None
@@ -138,7 +147,7 @@ class Trial(NamedTuple):
             if not _fault(got, wanted, []):
                 continue
             try:
-                runs = (_Noisy(run, steps) for run in range(_NOISY_RUNS))
+                runs = (_Noisy(run, steps, coarse) for run in range(_NOISY_RUNS))
                 noisy = noisy or [run.call(self.module.body, self.arrays) for run in runs]
             except (InputError, RunError):
                 return

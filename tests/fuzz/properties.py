@@ -49,13 +49,13 @@ class Inapplicable(Exception):
     """The property says nothing of this graph."""
 
 
-def _trials(module, seed, without=frozenset()):
+def usable_trials(module, seed, without=frozenset()):
     if found := [trial for trial in trials(module, seed) if not trial.met & without]:
         return found
     raise Inapplicable("no usable input")
 
 
-def _has(module, *kinds):
+def has(module, *kinds):
     return any(op.kind in kinds for op in module.body.walk())
 
 
@@ -70,7 +70,7 @@ def _call(program, module, arrays):
 
 
 def passes(module, seed):
-    cases, changed = _trials(module, seed), copy_module(module)
+    cases, changed = usable_trials(module, seed), copy_module(module)
     before = format_module(module)
     for name, transform in PASSES.items():
         transform(changed.body)
@@ -86,14 +86,14 @@ def text(module, seed):
     printed = format_module(optimized, full=True)
     if format_module(parsed := parse(printed), full=True) != printed:
         raise Mismatch("the text changes when it is read and printed")
-    for trial in _trials(module, seed)[:1]:
+    for trial in usable_trials(module, seed)[:1]:
         trial.check(run(parsed, trial.arrays), "text")
 
 
 def _native_trials(module, seed):
     """Winograd spreads a NaN over its tile, and attention skips masked keys."""
-    spreads = _has(module, ops.conv, ops.conv_transpose, ops.attention, ops.softmax)
-    return _trials(module, seed, {"not finite"} if spreads else set())
+    spreads = has(module, ops.conv, ops.conv_transpose, ops.attention, ops.softmax)
+    return usable_trials(module, seed, {"not finite"} if spreads else set())
 
 
 def native(module, seed):
@@ -101,6 +101,14 @@ def native(module, seed):
     program = tk.compile(tk.Graph(module), threads=1 + seed % 2)
     for trial in cases:
         trial.check(_call(program, module, trial.arrays), "native")
+
+
+def xla(module, seed):
+    cases = _native_trials(module, seed)
+    program = tk.compile(tk.Graph(module), backend="xla")
+    # Each set of sizes is a compile of its own.
+    for trial in random.Random(seed).sample(cases, 1):
+        trial.check(_call(program, module, trial.arrays), "xla")
 
 
 def targets(module, seed):
@@ -172,7 +180,7 @@ def onnx(module, seed):
 
     opset = random.Random(seed).choice([None, None, None, None, 11, 14, 18, 21])
     # Until opset 14, a size of zero in a Reshape means "unchanged".
-    cases = _trials(module, seed, _UNSPECIFIED | ({"empty"} if opset == 11 else set()))
+    cases = usable_trials(module, seed, _UNSPECIFIED | ({"empty"} if opset == 11 else set()))
     with _saved(module, ".onnx", opset=opset) as (path, _):
         onnx.checker.check_model(path, full_check=True)
         _read_back(path, module, cases)
@@ -194,7 +202,7 @@ def _run_litert(path, kernels, outputs, feeds):
 
 
 def tflite(module, seed):
-    cases = _trials(module, seed, _UNSPECIFIED)
+    cases = usable_trials(module, seed, _UNSPECIFIED)
     with _saved(module, ".tflite") as (path, _):
         _read_back(path, module, cases, steps=True)
         if any(x.dtype == BF16 for x in (*module.body.params, *module.body.results)):
@@ -213,7 +221,7 @@ def stablehlo(module, seed):
     from tensorkiln.formats.stablehlo import mlir, parsing
     from tensorkiln.tools.runtimes.xla import execute
 
-    cases = _trials(module, seed)
+    cases = usable_trials(module, seed)
     with _saved(module, ".mlir") as (path, said):
         # A child process for each file would take most of the time.
         with mock.patch.object(parsing, "parse_file", lambda file: mlir.parse(file.read_bytes())):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-from fuzz import mutation, properties
+from fuzz import derived, mutation, properties
 from fuzz.graphs import random_module
 from fuzz.shrinking import smaller_graphs
 from pass_support import parse
@@ -39,6 +39,9 @@ SUBJECTS = {
     "text": _of_graphs(properties.text, 1),
     "native": _of_graphs(properties.native, 3),
     "targets": _of_graphs(properties.targets, 3),
+    "xla": _of_graphs(properties.xla, 1),
+    "gradients": _of_graphs(derived.gradients, 2),
+    "quantized": _of_graphs(derived.quantized, 2),
     "onnx": _of_graphs(properties.onnx, 4),
     "tflite": _of_graphs(properties.tflite, 4),
     "stablehlo": _of_graphs(properties.stablehlo, 2),
