@@ -8,12 +8,13 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from onnx_support import parse_model
 from targets.single_ops import single_op_models
+from tflite_reader.tflite_models import T, floats, graph, model, op, packed, schema, table, write
 
 import tensorkiln as tk
 from tensorkiln.formats.tflite.targets.listing import Listing
 from tensorkiln.formats.tflite.targets.profile_file import built_in_names, load_profile
 from tensorkiln.formats.tflite.targets.report import Judgement
-from tensorkiln.formats.tflite.write import serialize
+from tensorkiln.formats.tflite.write import lower, serialize, store
 from tensorkiln.formats.tflite.writing.graph import Operator, Subgraph, Tensor
 
 ADD = '[[accept]]\nops = ["ADD"]\n'
@@ -122,6 +123,46 @@ def test_the_documented_profile_loads(profile):
     assert profile(re.search(r"(?s)```toml\n(.*?)```", page)[1]).device == "NPU"
 
 
+def test_litert_takes_the_versions_that_its_profile_says():
+    def loads(name, version):
+        made, number = model(([], [], [])), getattr(schema.BuiltinOperator, name)
+        codes = {"builtinCode": number, "deprecatedBuiltinCode": min(number, 127)}
+        made.operatorCodes = [table("OperatorCode", version=version, **codes)]
+        try:
+            return bool(Interpreter(model_content=packed(made)))
+        except ValueError:
+            return False
+
+    newest = {name: rule.max_version for name, (rule,) in load_profile("litert").builtins.items()}
+    assert [name for name, n in newest.items() if not loads(name, n) or loads(name, n + 1)] == []
+
+
+@pytest.mark.parametrize(("setting", "accepted"), [('"INT64"', True), ("4", True), ("2", False)])
+def test_an_option_is_judged_alike_in_a_file_and_in_a_conversion(
+    profile, tmp_path, setting, accepted
+):
+    module = tk.load(parse_model("g (float[4] x) => (y) { y = ArgMax<keepdims = 0>(x) }"))._module
+    store(lowered := lower(module), tmp_path / "m.tflite")
+    rule = f'[[accept]]\nops = ["ARG_MAX"]\noptions = {{ output_type = [{setting}] }}'
+    npu = profile(f"version = 1\n{rule}")
+    for main in (lowered.main, Listing(tmp_path / "m.tflite").main()):
+        assert list(map(npu.accepts, main.operators)) == [accepted]
+
+
+def test_a_coupled_lstm_with_integer_weights_is_hybrid():
+    inputs = [tensor(), None, tensor("int8", data=[1])]
+    operator = Operator("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [tensor()])
+    assert "integer weights with float activations" in load_profile("micro").rejection(operator)
+
+
+def test_a_composite_is_judged_with_its_decomposition(tmp_path):
+    x, fields = T(shape=(3,)), {"name": "test.mystery", "decompositionSubgraphIndex": 1}
+    main = graph([op("STABLEHLO_COMPOSITE", [floats(3)], [T()], "StableHLOComposite", **fields)])
+    path = write(tmp_path, main, graph([op("Mystery", [x], [T()])], inputs=[x]))
+    rejected = Judgement(Listing(path).main(), load_profile("litert")).rejected()
+    assert [row["op"] for row in rejected] == ["Mystery"]
+
+
 def left_to_the_cpu(path):
     """The positions of the ops that XNNPACK leaves: really, and by the profile."""
     interpreter = Interpreter(str(path))
@@ -161,25 +202,25 @@ def left_to_the_cpu(path):
     ],
 )
 def test_xnnpack_takes_what_its_profile_says(tmp_path, body):
-    model = parse_model(f"g (float[1, 2, 4, 6] x) => (y) {{ {body} }}")
-    tk.save(tk.load(model), tmp_path / "m.tflite")
+    source = parse_model(f"g (float[1, 2, 4, 6] x) => (y) {{ {body} }}")
+    tk.save(tk.load(source), tmp_path / "m.tflite")
     really, by_profile = left_to_the_cpu(tmp_path / "m.tflite")
     assert by_profile == really
 
 
 def test_xnnpack_takes_what_its_profile_says_of_single_ops():
     xnnpack, agreed, wrong = load_profile("xnnpack"), 0, []
-    for model in single_op_models():
+    for single in single_op_models():
         try:
-            interpreter = Interpreter(model_content=bytes(serialize(model)))
+            interpreter = Interpreter(model_content=bytes(serialize(single)))
             interpreter.allocate_tensors()
         except RuntimeError:
             continue  # LiteRT has no kernel for this dtype at all.
-        (op,) = model.main.operators
-        if xnnpack.accepts(op) == (len(interpreter._get_ops_details()) > 1):
+        (only,) = single.main.operators
+        if xnnpack.accepts(only) == (len(interpreter._get_ops_details()) > 1):
             agreed += 1
         else:
-            wrong.append((op.name, op.inputs[0].dtype.name))
+            wrong.append((only.name, only.inputs[0].dtype.name))
     assert agreed > 300 and wrong == []
 
 

@@ -17,6 +17,7 @@ from tflite_reader.tflite_models import (
     fed,
     floats,
     graph,
+    grid,
     model,
     op,
     packed,
@@ -199,17 +200,27 @@ def test_weights_quantized_in_blocks(tmp_path):
     assert_agree([tk.compile(saved(tmp_path, made))(x)], [(x @ kernel.T).astype("float32")])
 
 
-@pytest.mark.parametrize("threshold", [0.3, 0.985, 2.0])
-@pytest.mark.parametrize(("regular", "per_box"), [(False, 1), (False, 2), (True, 1)])
-def test_detection_post_processing(tmp_path, regular, per_box, threshold):
+def detection(scores, regular=False, per_box=1, threshold=0.3):
     options = {"max_detections": 10, "max_classes_per_detection": per_box, "num_classes": 3}
     options |= {"nms_score_threshold": threshold, "nms_iou_threshold": 0.3}
     options |= {"use_regular_nms": regular, "detections_per_class": 4}
     options |= {"y_scale": 10.0, "x_scale": 8.0, "h_scale": 5.0, "w_scale": 4.0}
-    inputs = [floats(1, 60, 4), fed(rng.random((1, 60, 4))), const(rng.uniform(0.2, 0.8, (60, 4)))]
+    inputs = [floats(1, 60, 4), scores, const(rng.uniform(0.2, 0.8, (60, 4)))]
     custom = flexbuffers.Dumps(options)
     step = op("TFLite_Detection_PostProcess", inputs, [T() for _ in range(4)], custom=custom)
-    path, arrays = write(tmp_path, graph([step])), [x.data for x in inputs[:2]]
+    return graph([step])
+
+
+def test_detection_takes_quantized_scores_beside_float_boxes(tmp_path):
+    scores = fed(rng.permutation(240).reshape(1, 60, 4), "uint8", scale=1 / 256)
+    check(tmp_path, detection(scores))
+
+
+@pytest.mark.parametrize("threshold", [0.3, 0.985, 2.0])
+@pytest.mark.parametrize(("regular", "per_box"), [(False, 1), (False, 2), (True, 1)])
+def test_detection_post_processing(tmp_path, regular, per_box, threshold):
+    subgraph = detection(fed(rng.random((1, 60, 4))), regular, per_box, threshold)
+    path, arrays = write(tmp_path, subgraph), [x.data for x in subgraph[1]]
     *lists, count = LiteRT(path)(*arrays)
     for listed in lists:
         listed[:, int(count[0]) * per_box :] = 0  # LiteRT leaves these as it finds them.
@@ -221,6 +232,41 @@ def test_detection_post_processing(tmp_path, regular, per_box, threshold):
     assert_agree(
         onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, feeds), [*lists, count]
     )
+
+
+def with_filters(name, options, shape, *arguments, **fields):
+    inputs = [grid("int8", (1, 5, 5, 4), 0.1), grid("int8", shape, *arguments, **fields), None]
+    return [op(name, inputs, [T("int8", scale=0.1)], options, strideH=1, strideW=1)]
+
+
+def integer_lstm(activation):
+    (((name, inputs, outputs, *_),), *_), _ = CASES["UNIDIRECTIONAL_SEQUENCE_LSTM-4"]
+    options = "UnidirectionalSequenceLSTM"
+    return [op(name, inputs, outputs, options, fusedActivationFunction=activation)]
+
+
+HANDLE = T("resource")
+PRODUCT = [floats(2, 8), weights(4, 8)]
+
+
+@pytest.mark.parametrize(
+    ("ops", "message"),
+    [
+        ([op("QUANTIZE", [None], [T("int8", scale=0.1)])], "QUANTIZE 't0': its input 0 is missing"),
+        ([op("DENSIFY", [None], [T()])], "its input 0 is missing"),
+        ([op("ADD", [floats(2)], [T()])], "its input 1 is missing"),
+        ([op("CONCATENATION", [floats(2), None], [T()])], "its input 1 is missing"),
+        ([op("GELU", [floats(2), floats(2)], [T()])], "has 2 inputs, but takes at most 1"),
+        ([op("VAR_HANDLE", [], [HANDLE]), op("EXP", [HANDLE], [T()])], "0 is not a tensor of real"),
+        ([op("FULLY_CONNECTED", PRODUCT, [T()], "FullyConnected", quantSpec=[1])], "quant_spec"),
+        (with_filters("DEPTHWISE_CONV_2D", "DepthwiseConv2D", (1, 3, 3, 4), 0.1, 9), "point of 0"),
+        (with_filters("CONV_2D", "Conv2D", (4, 3, 3, 4), [1, 2, 3, 4], axis=3), "their axis 0"),
+        (integer_lstm(1), "RELU is not supported"),
+    ],
+)
+def test_an_op_that_has_no_sound_meaning_is_named(tmp_path, ops, message):
+    with pytest.raises(tk.KilnError, match=message):
+        tk.load(write(tmp_path, graph(ops)))
 
 
 @pytest.mark.parametrize("contents", [b"hello", b"\x08\x07" * 40, b"\xff\xff\xff\x7fTFL3"])

@@ -347,3 +347,26 @@ inputs = [grid("int8", (2, 4), 0.02, 3), grid("int8", (6, 4), 0.005, make=const)
 inputs += [grid("int16", (6, 3), 1e-5, make=const), grid("int32", 3, 1e-5 * 2e-4, make=const)]
 inputs += [variable(2, 18, dtype="int16", scale=2e-4)]
 case("SVDF", inputs, "SVDF", on("int8", 0.02, 5), rank=2, **fields)
+
+# Files that bend the specification, where the kernels leave a scale unread.
+x, out = grid("int8", (1, 5, 5, 4), 0.02, -5), on("int8", 0.03, 1)
+for scale in (None, 4e-5, [1e-4] * 4):
+    bias = const([3000, -9000, 20000, 1], scale=scale)
+    own = grid("int8", (4, 3, 3, 4), channels, make=const)
+    case("CONV_2D", [x, own, bias], "Conv2D", out, **unit)
+    case("TRANSPOSE_CONV", [const([1, 5, 5, 4]), own, x, bias], "TransposeConv", out, **unit)
+    own = grid("int8", (4, 20), 0.002, 30, make=const)
+    case("FULLY_CONNECTED", [x, own, bias], "FullyConnected", out)
+other = fed([20, 3, -7, 100], "int8", scale=0.05, zero=9)
+for name in ["MAXIMUM", "MINIMUM", "FLOOR_DIV", "FLOOR_MOD"]:
+    case(name, [x, other], out=out)
+for name in ["MAX_POOL_2D", "AVERAGE_POOL_2D"]:
+    case(name, [x], "Pool2D", out, filterHeight=2, filterWidth=2, **unit)
+case("RESIZE_BILINEAR", [x, const([7, 7])], "ResizeBilinear", out)
+case("SELECT_V2", [fed([True, False, True, False]), x, other], out=out)
+case("NEG", [x], out=out)
+case("MUL", [fed([3, 4], scale=0.5), fed([5, 7], scale=0.5)], "Mul", on("int32", 0.5))
+case("SUM", [floats(3, 4), const([1], scale=0.5)], "Reducer")
+own = [grid("uint8", (5, n), 0.002, make=const) for n in (4, 5)]
+limits = {"share": 2e-2}  # The kernel also rounds its input.
+case("RNN", [floats(2, 4), *own, weights(5), variable(2, 5)], "RNN", limits=limits)

@@ -10,13 +10,14 @@ import numpy as np
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.common.context import Complex
 from tensorkiln.formats.needs import Incomplete
+from tensorkiln.formats.tflite.kernel_grids import operand_grid, stand_in
 from tensorkiln.formats.tflite.node import Node, Rule, real, rule_table, stored
 from tensorkiln.formats.tflite.source import DECODING_ERRORS, SourceModel, SourceOp, Subgraph
 from tensorkiln.formats.tflite.tensors import SourceTensor
 from tensorkiln.ir import Array, TensorType, Value
 from tensorkiln.ir.graph import Needs
 from tensorkiln.ir.types import I8, U8
-from tensorkiln.ops import Builder, dequantize
+from tensorkiln.ops import Builder
 from tensorkiln.ops.custom import CustomCall, CustomRule, emit_custom, qualified_name
 
 
@@ -70,6 +71,8 @@ class Importer:
         """Emits a subgraph into the current region."""
         if len(inputs) != len(graph.inputs):
             raise node.error(f"its subgraph takes {len(graph.inputs)} inputs, not {len(inputs)}")
+        if None in node.source.inputs:
+            node.input(node.source.inputs.index(None))
         return self.run(graph.ops, dict(zip(graph.inputs, inputs, strict=True)), graph.outputs)
 
     def unknown_ops(self, ops: Sequence[SourceOp]) -> frozenset[str]:
@@ -133,11 +136,9 @@ class Importer:
 
     def _apply(self, rule: Rule, node: Node, inputs: list[Any]) -> list[Any]:
         b, op = self.b, node.source
+        rule.check_inputs(node)
         if not rule.stored:
-            if any(isinstance(x, Complex) for x in inputs):
-                raise node.unsupported("complex operands are not supported")
-            pairs = zip(inputs, op.inputs, strict=True)
-            inputs = [tensor and b.widen(_real_operand(node, x, tensor)) for x, tensor in pairs]
+            inputs = [x and _real_operand(node, position, x) for position, x in enumerate(inputs)]
         try:
             if rule.moves and any(isinstance(x, Complex) for x in inputs):
                 sides = ([x[i] if isinstance(x, Complex) else x for x in inputs] for i in (0, 1))
@@ -145,19 +146,27 @@ class Importer:
             results = _listed(rule.function(node, b, *inputs))
             if rule.stored:
                 return results
-            return [stored(b, x, tensor) for x, tensor in zip(results, op.outputs, strict=False)]
+            pairs = zip(results, op.outputs, strict=False)
+            return [stored(b, x, stand_in(node, tensor)) for x, tensor in pairs]
         except (*DECODING_ERRORS, AttributeError, StopIteration) as error:
             # Rules take an op's options and ranks to be as LiteRT requires them.
-            types = ", ".join(str(x.type) for x in inputs if isinstance(x, Value))
+            types = ", ".join(_type_name(x) for x in inputs)
             raise node.error(f"its options do not fit its inputs {types} ({error})") from error
 
 
-def _real_operand(node: Node, x: Value, tensor: SourceTensor) -> Value:
-    b, grid = node.b, tensor.grid
-    if grid and x.dtype == U8 and node.input(0).type_name == "FLOAT32":
-        # Old converters label dynamic-range weights as uint8, though they are signed.
-        return b.emit(dequantize, b.cast(x, I8), b.constant(grid.scale), b.tensor(0, I8))
-    return real(b, x, tensor)
+def _real_operand(node: Node, position: int, x: Any) -> Value:
+    if not isinstance(x, Value):
+        raise node.unsupported(f"its input {position} is not a tensor of real numbers")
+    b, grid = node.b, operand_grid(node, position)
+    if grid and (x.dtype, grid.zero_point.dtype) == (U8, I8):
+        x = b.cast(x, I8)
+    return b.widen(real(b, x, grid))
+
+
+def _type_name(x: Any) -> str:
+    if isinstance(x, Value):
+        return str(x.type)
+    return "none" if x is None else type(x).__name__.lower()
 
 
 def _listed(found: Any) -> list[Any]:

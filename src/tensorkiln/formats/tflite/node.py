@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from tensorkiln import ops
 from tensorkiln.formats.common.context import Context
 from tensorkiln.formats.tflite import rules
-from tensorkiln.formats.tflite.schema import enum_names
+from tensorkiln.formats.tflite.schema import OPTION_ENUMS, camel_case, enum_names
 from tensorkiln.formats.tflite.source import DECODING_ERRORS, SourceOp
-from tensorkiln.formats.tflite.tensors import SourceTensor
+from tensorkiln.formats.tflite.tensors import Grid, SourceTensor
 from tensorkiln.ir import Value
 from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops import Builder
@@ -36,6 +37,18 @@ class Rule(NamedTuple):
     function: Callable[..., Any]
     stored: bool
     moves: bool
+    operands: Sequence[inspect.Parameter]
+
+    def check_inputs(self, node: Node) -> None:
+        """The function's own signature says which inputs may be left out."""
+        inputs = node.source.inputs
+        named = [x for x in self.operands if x.kind is not x.VAR_POSITIONAL]
+        if len(inputs) > len(named) == len(self.operands):
+            raise node.error(f"it has {len(inputs)} inputs, but takes at most {len(named)}")
+        for position in range(max(len(inputs), sum(x.default is x.empty for x in named))):
+            operand = self.operands[min(position, len(self.operands) - 1)]
+            if position >= len(inputs) or not operand.annotation.endswith(("None", "Any")):
+                node.input(position)
 
 
 _RULES: dict[tuple[str, bool], Rule] = {}
@@ -52,7 +65,9 @@ def reads(
     """
 
     def enter(function: _Function) -> _Function:
-        _RULES.update({(name, custom): Rule(function, stored or moves, moves) for name in names})
+        operands = list(inspect.signature(function).parameters.values())[2:]
+        rule = Rule(function, stored or moves, moves, operands)
+        _RULES.update({(name, custom): rule for name in names})
         return function
 
     return enter
@@ -66,9 +81,9 @@ def rule_table() -> Mapping[tuple[str, bool], Rule]:
     return _RULES
 
 
-def real(b: Builder, x: Value, tensor: SourceTensor) -> Value:
+def real(b: Builder, x: Value, grid: Grid | None) -> Value:
     """The numbers that a tensor's stored integers stand for."""
-    if (grid := tensor.grid) is None:
+    if grid is None:
         return x
     blocks = (*x.shape[:-1], x.shape[-1] // grid.block, grid.block) if grid.block else x.shape
     scale, zero_point = b.constant(grid.scale), b.constant(grid.zero_point)
@@ -100,13 +115,15 @@ class Node(Context):
         self.source, self.importer, self.name = source, importer, source.name
         self.options: Any = source.options or _NoOptions()
         self.output_count = len(source.outputs)
+        self.is_recurrent = self.name.endswith(("LSTM", "RNN", "SVDF"))
 
     @property
     def output(self) -> SourceTensor:
         return self.source.outputs[0]
 
     def input(self, position: int) -> SourceTensor:
-        if (tensor := self.source.inputs[position]) is None:
+        inputs = self.source.inputs
+        if position >= len(inputs) or (tensor := inputs[position]) is None:
             raise self.error(f"its input {position} is missing")
         return tensor
 
@@ -126,17 +143,16 @@ class Node(Context):
             return {"custom_options": packed}
         return {key: tuple(item) if type(item) is list else item for key, item in found.items()}
 
-    def choice(self, field: str, enum: str, options: Mapping[str, Any]) -> Any:
+    def choice(self, field: str, options: Mapping[str, Any]) -> Any:
         """What `options` holds for the name of a field's value."""
-        number = getattr(self.options, field)
-        if (name := enum_names(enum).get(number, str(number))) not in options:
+        number = getattr(self.options, camel_case(field))
+        if (name := enum_names(OPTION_ENUMS[field]).get(number, str(number))) not in options:
             raise self.unsupported(f"its {field} {name} is not supported")
         return options[name]
 
     def activated(self, x: Value) -> Value:
         """Outside recurrent layers LiteRT ignores a fused TANH, which no model can mean."""
-        recurrent = self.name.endswith(("LSTM", "RNN", "SVDF"))
-        known = {name: f for name, f in ACTIVATIONS.items() if recurrent or name != "TANH"}
-        apply = self.choice("fusedActivationFunction", "ActivationFunctionType", known)
+        known = {name: f for name, f in ACTIVATIONS.items() if self.is_recurrent or name != "TANH"}
+        apply = self.choice("fused_activation_function", known)
         result: Value = apply(self.b, x)
         return result

@@ -14,7 +14,7 @@ import numpy as np
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.nesting import check_node_count
 from tensorkiln.formats.reading import unique_name
-from tensorkiln.formats.tflite.schema import enum_names, schema
+from tensorkiln.formats.tflite.schema import SUBGRAPH_FIELDS, camel_case, enum_names, schema
 from tensorkiln.formats.tflite.tensors import SourceTensor
 from tensorkiln.ir import Array
 from tensorkiln.ir.limits import system_limits
@@ -25,12 +25,6 @@ DECODING_ERRORS = (struct.error, ValueError, TypeError, LookupError, ArithmeticE
 _VERSION = 3
 # Smaller files are read whole, so that a graph does not change with its file.
 _SMALLEST_MAPPED = 2**30
-_SUBGRAPH_FIELDS = {
-    "IF": ("thenSubgraphIndex", "elseSubgraphIndex"),
-    "WHILE": ("condSubgraphIndex", "bodySubgraphIndex"),
-    "CALL_ONCE": ("initSubgraphIndex",),
-    "STABLEHLO_COMPOSITE": ("decompositionSubgraphIndex",),
-}
 
 
 @dataclass(eq=False)
@@ -45,6 +39,7 @@ class SourceOp:
     options: Any
     custom_options: bytes
     subgraphs: list[int]
+    version: int
 
 
 class Subgraph(NamedTuple):
@@ -67,11 +62,15 @@ class SourceModel:
     subgraphs: list[Subgraph]
     signatures: dict[str, Entry]
 
+    def default_signature(self) -> str | None:
+        if "serving_default" in self.signatures:
+            return "serving_default"
+        main = self.subgraphs[0]
+        return next((name for name, entry in self.signatures.items() if entry.graph is main), None)
+
     def entry(self, signature: str | None) -> Entry:
-        if signature is None:
-            main = self.subgraphs[0]
-            own = (entry for entry in self.signatures.values() if entry.graph is main)
-            return self.signatures.get("serving_default") or next(own, _entry(main, [], []))
+        if signature is None and (signature := self.default_signature()) is None:
+            return _entry(self.subgraphs[0], [], [])
         if signature not in self.signatures:
             known = ", ".join(map(repr, self.signatures)) or "none"
             raise ModelError(f"there is no signature {signature!r}: the model has {known}")
@@ -237,9 +236,12 @@ class _Parser:
         custom = self._beyond(
             op.largeCustomOptionsOffset, op.largeCustomOptionsSize, op.customOptions
         )
-        subgraphs = [getattr(options, field, -1) for field in _SUBGRAPH_FIELDS.get(builtin, ())]
+        fields = map(camel_case, SUBGRAPH_FIELDS.get(builtin, ()))
+        subgraphs = [getattr(options, field, -1) for field in fields]
         for index in subgraphs:
             _item(self.root.subgraphs, index, "subgraph")
         label = f"{name} '{outputs[0].name}'" if outputs else name
         packed = b"" if custom is None else custom.tobytes()
-        return SourceOp(name, is_custom, label, inputs, outputs, options, packed, subgraphs)
+        return SourceOp(
+            name, is_custom, label, inputs, outputs, options, packed, subgraphs, code.version
+        )

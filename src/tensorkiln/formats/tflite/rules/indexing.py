@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tensorkiln import ops
 from tensorkiln.formats.common import indexing as common
 from tensorkiln.formats.tflite.node import Node, reads, real, stored
 from tensorkiln.ir import Value
-from tensorkiln.ir.types import FLOATS, I32
+from tensorkiln.ir.types import FLOATS, I8, I32, U8
 from tensorkiln.ops import Builder, dynamic
 
 _REDUCTIONS = {
@@ -66,12 +64,14 @@ def embedding_lookup(node: Node, b: Builder, indices: Value, table: Value) -> Va
     if (grid := source.grid) is None or node.output.dtype not in FLOATS:
         return stored(b, b.gather(table, indices, 0), node.output)
     if grid.block:
-        return stored(b, b.gather(real(b, table, source), indices, 0), node.output)
-    # Only the rows that are read are dequantized. LiteRT takes the table to be signed and centred.
+        return stored(b, b.gather(real(b, table, grid), indices, 0), node.output)
+    if grid.zero_point.any() and table.dtype != U8:
+        raise node.error("its table must have a zero point of 0")
+    # Only the rows that are read are dequantized. LiteRT takes a table of bytes to be signed.
     scale = b.constant(grid.scale)
     if scale.rank and scale.shape[0] != 1:
         scale = b.gather(scale, indices, 0)
-    rows = b.gather(b.cast(table, np.dtype(np.int8)), indices, 0)
+    rows = b.gather(b.cast(table, I8) if table.dtype == U8 else table, indices, 0)
     return stored(b, b.emit(ops.dequantize, rows, scale, b.tensor(0, rows.dtype)), node.output)
 
 

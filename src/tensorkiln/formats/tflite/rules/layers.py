@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from tensorkiln import ops
 from tensorkiln.formats.common import images as common
 from tensorkiln.formats.tflite.node import Node, reads
-from tensorkiln.formats.tflite.rules.hybrid import is_hybrid, rounded
+from tensorkiln.formats.tflite.source import integers
 from tensorkiln.ir import Dim, Value
 from tensorkiln.ops import Builder
+from tensorkiln.ops.quantized import round_dynamically
 
 
 def permuted(b: Builder, weights: Value, perm: Sequence[int]) -> Value:
@@ -17,6 +18,16 @@ def permuted(b: Builder, weights: Value, perm: Sequence[int]) -> Value:
     if op := weights.producer(ops.dequantize):
         return b.emit(op.kind, *(b.transpose(x, perm) if x.rank else x for x in op.operands))
     return b.transpose(weights, perm)
+
+
+def _is_hybrid(node: Node, input_position: int = 0) -> bool:
+    """The kernel of a dynamic-range layer rounds its float input to eight bits at every call."""
+    grid = node.input(1).grid
+    return node.input(input_position).grid is None and grid is not None and grid.block is None
+
+
+def _rounded(b: Builder, x: Value, first_axis: int, *, asymmetric: bool) -> Value:
+    return b.emit(round_dynamically, x, first_axis=first_axis, asymmetric=bool(asymmetric))
 
 
 def _per_axis(node: Node, pattern: str, rank: int) -> list[int]:
@@ -34,7 +45,7 @@ def _pads(
     strides: Sequence[int],
     dilations: Sequence[int],
 ) -> list[tuple[Dim, Dim]]:
-    same = node.choice("padding", "Padding", {"SAME": True, "VALID": False})
+    same = node.choice("padding", {"SAME": True, "VALID": False})
     return common.same_pads(sizes, window, strides, dilations) if same else [(0, 0)] * len(sizes)
 
 
@@ -68,9 +79,9 @@ _FILTER_ORDERS = {
 
 @reads(*_FILTER_ORDERS)
 def conv(node: Node, b: Builder, x: Value, filters: Value, bias: Value | None = None) -> Value:
-    if is_hybrid(node):
+    if _is_hybrid(node):
         per_channel = len(set(node.input(1).table.quantization.scale)) > 1
-        x = rounded(b, x, 1, asymmetric=per_channel or node.name == "DEPTHWISE_CONV_2D")
+        x = _rounded(b, x, 1, asymmetric=per_channel or node.name == "DEPTHWISE_CONV_2D")
     return _convolve(node, b, x, permuted(b, filters, _FILTER_ORDERS[node.name]), bias)
 
 
@@ -78,8 +89,8 @@ def conv(node: Node, b: Builder, x: Value, filters: Value, bias: Value | None = 
 def conv_transpose(
     node: Node, b: Builder, shape: Value, filters: Value, x: Value, bias: Value | None = None
 ) -> Value:
-    if is_hybrid(node, 2):
-        x = rounded(b, x, 1, asymmetric=True)
+    if _is_hybrid(node, 2):
+        x = _rounded(b, x, 1, asymmetric=True)
     filters = permuted(b, filters, (3, 0, 1, 2) if x.rank == 4 else (4, 3, 0, 1, 2))
     strides = _per_axis(node, "stride{}", x.rank)
     dilations = _per_axis(node, "dilation{}Factor", x.rank)
@@ -99,12 +110,14 @@ def conv_transpose(
 def fully_connected(
     node: Node, b: Builder, x: Value, weights: Value, bias: Value | None = None
 ) -> Value:
-    node.choice("weightsFormat", "FullyConnectedOptionsWeightsFormat", {"DEFAULT": None})
+    node.choice("weights_format", {"DEFAULT": None})
+    if integers(getattr(node.source.options, "quantSpec", None)):
+        raise node.unsupported("its quant_spec asks for a way of rounding that is not supported")
     _, depth = weights.shape
     if not node.options.keepNumDims:
         x = b.reshape(x, [x.size // depth, depth])
-    if is_hybrid(node):
-        x = rounded(b, x, x.rank - 1, asymmetric=node.options.asymmetricQuantizeInputs)
+    if _is_hybrid(node):
+        x = _rounded(b, x, x.rank - 1, asymmetric=node.options.asymmetricQuantizeInputs)
     return _finished(node, b, b.matmul(x, permuted(b, weights, (1, 0))), bias)
 
 
@@ -116,8 +129,8 @@ def batch_matmul(node: Node, b: Builder, x: Value, y: Value) -> Value:
     )
     if node.output.grid is None and node.input(0).grid is not None:
         raise node.unsupported("quantized operands with a result that is not are not supported")
-    if is_hybrid(node):
-        x = rounded(b, x, x.rank - 1, asymmetric=node.options.asymmetricQuantizeInputs)
+    if _is_hybrid(node):
+        x = _rounded(b, x, x.rank - 1, asymmetric=node.options.asymmetricQuantizeInputs)
     return b.matmul(x, y)
 
 

@@ -60,7 +60,7 @@ def _over_time(
     def advance(x: Value, *old: Value) -> list[Value]:
         # A quantized state is rounded at every step.
         pairs = zip(step(x, *old), map(node.input, states), strict=True)
-        new = [b.widen(real(b, stored(b, value, tensor), tensor)) for value, tensor in pairs]
+        new = [b.widen(real(b, stored(b, value, tensor), tensor.grid)) for value, tensor in pairs]
         return [*new, new[0]]
 
     if projected.rank == 2:
@@ -135,7 +135,10 @@ def _lstm(
 @reads("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
 def lstm(node: Node, b: Builder, *inputs: Any) -> Value:
     if node.name == "LSTM":
-        node.choice("kernelType", "LSTMKernelType", {"FULL": None})
+        node.choice("kernel_type", {"FULL": None})
+    if node.input(0).grid:
+        # The integer kernel applies this one, whatever the file asks for.
+        node.choice("fused_activation_function", {"TANH": None})
     projected = b.matmul(inputs[0], _joined(b, inputs[1:5]))
     return _lstm(node, b, projected, inputs[1:18], inputs[20:], {i: inputs[i] for i in (18, 19)})
 
@@ -211,7 +214,7 @@ def svdf(
     newest = b.matmul(b.conform(x, (batch, x.shape[1])), permuted(b, features, (1, 0)))
     older = b.slice_axis(b.reshape(state, [batch, filters, memory]), 2, 1, memory - 1)
     _update(node, b, 4, b.concat([older, b.unsqueeze(newest, [2])], 2))
-    history = real(b, node.importer.variables[node.input(4)], node.input(4))
+    history = real(b, node.importer.variables[node.input(4)], node.input(4).grid)
     weighted = b.mul(b.reshape(history, [batch, filters, memory]), times)
     sums = b.reduce("sum", b.reshape(weighted, [batch, filters // rank, rank * memory]), [2])
     sums = sums if bias is None else b.add(sums, bias)

@@ -56,10 +56,10 @@ reads("REVERSE_V2", moves=True)(common.reverse)
 @reads("CONCATENATION", moves=True)
 def concatenation(node: Node, b: Builder, *parts: Value) -> Value:
     output, axis = node.output, node.axis(node.options.axis, parts[0].rank)
-    node.choice("fusedActivationFunction", "ActivationFunctionType", {"NONE": None})
+    node.choice("fused_activation_function", {"NONE": None})
     tensors = map(node.input, range(len(parts)))
     alike = [
-        x if output.same_grid(tensor) else stored(b, real(b, x, tensor), output)
+        x if output.same_grid(tensor) else stored(b, real(b, x, tensor.grid), output)
         for x, tensor in zip(parts, tensors, strict=True)
     ]
     return b.concat(alike, axis)

@@ -44,7 +44,7 @@ def pad(node: Node, b: Builder, x: Value, pads: Value, value: Value | None = Non
 
 @reads("MIRROR_PAD", moves=True)
 def mirror_pad(node: Node, b: Builder, x: Value, pads: Value) -> Value:
-    skip = node.choice("mode", "MirrorPadMode", {"REFLECT": 1, "SYMMETRIC": 0})
+    skip = node.choice("mode", {"REFLECT": 1, "SYMMETRIC": 0})
     return common.mirror_pad(node, b, x, pads, skip)
 
 

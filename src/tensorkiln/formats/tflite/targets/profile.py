@@ -8,24 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.formats.tflite.schema import LAYERS, option_defaults
 from tensorkiln.formats.tflite.writing.graph import Operator, Tensor
 
 _SCALED_TYPES = ("int8", "uint8", "int16")
-# The ops that take weights as their second input, and can mix them with float activations.
-_WEIGHTED = frozenset(
-    [
-        *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"),
-        *("SVDF", "UNIDIRECTIONAL_SEQUENCE_LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"),
-    ]
-)
-# What a table that leaves a field out means, where that is not zero or false.
-_OPTION_DEFAULTS = {
-    "fused_activation_function": "NONE",
-    "weights_format": "DEFAULT",
-    "padding": "SAME",
-    "mode": "REFLECT",
-    "dilation_w_factor": 1,
-    "dilation_h_factor": 1,
+# The ops that can mix integer weights with float activations, and where they always have weights.
+_WEIGHTS = {
+    **dict.fromkeys((*LAYERS, "BATCH_MATMUL", "SVDF"), 1),
+    **dict.fromkeys(("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_RNN"), 1),
+    **dict.fromkeys(("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM", "BIDIRECTIONAL_SEQUENCE_LSTM"), 2),
 }
 
 
@@ -41,9 +32,9 @@ def dtype_name(tensor: Tensor) -> str:
 
 def is_hybrid(operator: Operator) -> bool:
     """Whether it multiplies float activations by integer weights."""
-    if operator.name not in _WEIGHTED or (weights := operator.inputs[1]) is None:
-        return False
-    return weights.dtype.kind in "iu" and operator.outputs[0].dtype.kind == "f"
+    weights = [x for at, x in enumerate(operator.inputs) if at == _WEIGHTS.get(operator.name)]
+    is_float = any(x.dtype.kind == "f" for x in operator.outputs)
+    return is_float and any(x and x.dtype.kind in "iu" for x in weights)
 
 
 @dataclass(frozen=True)
@@ -133,7 +124,7 @@ class Rule:
             if tensor and (tensor.data is None or not np.isin(tensor.data, allowed).all()):
                 yield f"input {at} is not a constant that holds only {_either(allowed)}"
         for name, allowed in self.options.items():
-            setting = operator.options.get(name, _OPTION_DEFAULTS.get(name, 0))
+            setting = operator.options.get(name, option_defaults()[name])
             if setting not in allowed:
                 yield f"{name} is {setting}, not {_either(allowed)}"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import functools
 import os
 import re
 import tomllib
@@ -12,8 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorkiln.errors import KilnError
-from tensorkiln.formats.tflite.schema import enum_names, schema
-from tensorkiln.formats.tflite.targets.listing import OPTION_ENUMS, snake_case
+from tensorkiln.formats.tflite.schema import (
+    OPTION_ENUMS,
+    enum_names,
+    named_setting,
+    option_defaults,
+)
 from tensorkiln.formats.tflite.targets.profile import Profile, Rule
 
 VERSION = 1
@@ -161,23 +164,21 @@ def _rule(table: Mapping[str, Any], where: str) -> Rule:
     fields = dict(table)
     for key in ("input_dtypes", "input_ranks", "input_values"):
         fields[key] = {int(at): allowed for at, allowed in table.get(key, {}).items()}
+    fields["options"] = {
+        option: [named_setting(option, setting) for setting in settings]
+        for option, settings in table.get("options", {}).items()
+    }
     rule = Rule(**fields)
     for dtypes in (rule.dtypes or (), *rule.input_dtypes.values()):
         _check_names(dtypes, _DTYPES, f"{where}dtypes", "dtype")
     for option, settings in rule.options.items():
-        _check_names([option], _option_names(), f"{where}options", "option of a TFLite op")
+        _check_names([option], option_defaults(), f"{where}options", "option of a TFLite op")
         if option in OPTION_ENUMS:
             members = enum_names(OPTION_ENUMS[option]).values()
             _check_names(settings, members, f"{where}options", f"value of {option}")
-        elif any(isinstance(setting, str) for setting in settings) and "type" not in option:
+        elif any(isinstance(setting, str) for setting in settings):
             raise ProfileError(f"{where}options: {option} takes numbers or flags, without quotes")
     return rule
-
-
-@functools.cache
-def _option_names() -> set[str]:
-    tables = [item for name, item in vars(schema()).items() if name.endswith("OptionsT")]
-    return {snake_case(name) for table in tables for name in vars(table())}
 
 
 def _check_table(table: Mapping[str, Any], kinds: Mapping[str, _Kind], where: str) -> None:

@@ -43,7 +43,7 @@ def unpacked_weights(subgraph: Subgraph) -> dict[Tensor, Operator]:
     """Tensors that a runtime expands from stored weights once, and then treats as constants."""
     found: dict[Tensor, Operator] = {}
     for operator in subgraph.operators:
-        if operator.name in ("DEQUANTIZE", "DENSIFY"):
+        if operator.name in ("DEQUANTIZE", "DENSIFY") and operator.inputs and operator.outputs:
             packed, result = operator.inputs[0], operator.outputs[0]
             is_stored = packed is not None and (packed.data is not None or packed in found)
             if is_stored and result not in subgraph.outputs:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.formats.staging import staged
-from tensorkiln.formats.tflite.schema import schema
+from tensorkiln.formats.tflite.schema import OPTION_ENUMS, SUBGRAPH_FIELDS, camel_case, schema
 from tensorkiln.formats.tflite.writing.graph import Model, Operator, Subgraph, Tensor
 from tensorkiln.ir import Array
 
@@ -35,27 +35,12 @@ _TABLES = {
     **dict.fromkeys(("SUM", "MEAN", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN"), "Reducer"),
     **dict.fromkeys(("REDUCE_ANY", "REDUCE_ALL"), "Reducer"),
 }
-_ENUMS = {
-    "padding": "Padding",
-    "fused_activation_function": "ActivationFunctionType",
-    "mode": "MirrorPadMode",
-    "out_type": "TensorType",
-    "output_type": "TensorType",
-}
-_SUBGRAPH_FIELDS = {
-    "IF": ("then_subgraph_index", "else_subgraph_index"),
-    "WHILE": ("cond_subgraph_index", "body_subgraph_index"),
-}
-
-
-def _camel(name: str) -> str:
-    return name.title().replace("_", "")
 
 
 def _table(table: str, /, **fields: Any) -> Any:
     made = getattr(schema(), f"{table}T")()
     for name, value in fields.items():
-        field = name[0] + _camel(name)[1:]
+        field = camel_case(name)
         assert hasattr(made, field), f"{table} has no {name}"
         setattr(made, field, value)
     return made
@@ -175,12 +160,14 @@ class _Tables:
         code = self.codes.setdefault((op.name, op.version, op.custom_code), len(self.codes))
         made = _table("Operator", opcode_index=code, custom_options=list(op.custom_options) or None)
         options = {
-            name: getattr(getattr(schema(), _ENUMS[name]), value) if name in _ENUMS else value
+            name: getattr(getattr(schema(), OPTION_ENUMS[name]), value)
+            if name in OPTION_ENUMS
+            else value
             for name, value in op.options.items()
         }
         nested = map(self._subgraph, op.subgraphs)
-        options.update(zip(_SUBGRAPH_FIELDS.get(op.name, ()), nested, strict=True))
-        table = _TABLES.get(op.name, _camel(op.name)) + "Options"
+        options.update(zip(SUBGRAPH_FIELDS.get(op.name, ()), nested, strict=True))
+        table = _TABLES.get(op.name, op.name.title().replace("_", "")) + "Options"
         if options or hasattr(schema().BuiltinOptions, table):
             made.builtinOptionsType = getattr(schema().BuiltinOptions, table)
             made.builtinOptions = _table(table, **options)

@@ -8,21 +8,19 @@ from collections import Counter
 import numpy as np
 
 from tensorkiln.formats.tflite.writing.control import GUARD
-from tensorkiln.formats.tflite.writing.graph import Accepts, Operator, Subgraph, Tensor
+from tensorkiln.formats.tflite.writing.graph import ACTIVATION, Accepts, Operator, Subgraph, Tensor
 from tensorkiln.formats.tflite.writing.versions import version
 
-_ACTIVATION = "fused_activation_function"
 _ACTIVATIONS = ("RELU", "RELU6", "RELU_N1_TO_1")
 _WITH_BIAS = ("CONV_2D", "DEPTHWISE_CONV_2D", "CONV_3D", "TRANSPOSE_CONV", "FULLY_CONNECTED")
 _WITH_ACTIVATION = (*_WITH_BIAS, "ADD", "SUB", "MUL", "DIV", "AVERAGE_POOL_2D", "MAX_POOL_2D")
-_WITH_EFFECTS = ("CUSTOM", "ASSIGN_VARIABLE", "CALL_ONCE")
 
 
 def prune(graph: Subgraph) -> None:
     live: set[Tensor | None] = set(graph.outputs)
     kept = []
     for op in reversed(graph.operators):
-        needed = op.name in _WITH_EFFECTS or not op.outputs or op.outputs[0].name == GUARD
+        needed = op.name == "CUSTOM" or not op.outputs or op.outputs[0].name == GUARD
         if needed or not live.isdisjoint(op.outputs):
             for subgraph in op.subgraphs:
                 prune(subgraph)
@@ -69,16 +67,16 @@ def fuse(graph: Subgraph, accepts: Accepts | None) -> None:
 
 
 def _with_activation(layer: Operator, op: Operator) -> Operator | None:
-    if layer.name not in _WITH_ACTIVATION or _ACTIVATION in layer.options:
+    if layer.name not in _WITH_ACTIVATION or ACTIVATION in layer.options:
         return None
-    fused = dataclasses.replace(layer, options={**layer.options, _ACTIVATION: op.name})
+    fused = dataclasses.replace(layer, options={**layer.options, ACTIVATION: op.name})
     fused.version = version(fused)
     return fused
 
 
 def _with_bias(chain: list[Operator], op: Operator, bias: Tensor) -> Operator | None:
     layer = chain[-1]
-    if layer.name not in _WITH_BIAS or _ACTIVATION in layer.options or bias.data is None:
+    if layer.name not in _WITH_BIAS or ACTIVATION in layer.options or bias.data is None:
         return None
     old, features = layer.inputs[-1], layer.outputs[0].shape[-1:]
     assert old is not None and old.data is not None

@@ -14,6 +14,7 @@ from tensorkiln.ir.types import F32, I64
 
 # The name of an operator that stands for an op with no form. It is an error only if it is used.
 MISSING = "MISSING"
+ACTIVATION = "fused_activation_function"
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tensorkiln.formats.grids import Grid
-from tensorkiln.formats.tflite.writing.graph import Operator, Quantization, Tensor
+from tensorkiln.formats.tflite.schema import LAYERS
+from tensorkiln.formats.tflite.writing.graph import ACTIVATION, Operator, Quantization, Tensor
 from tensorkiln.ir import Array, DType
 from tensorkiln.ir.types import F32, F64, I8, I16, I32, I64, U8
 
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 # An operator, or the tensor that holds its result already.
 Made: TypeAlias = Operator | Tensor | None
 
-_ACTIVATION = "fused_activation_function"
 _BOUNDS = {"NONE": (), "RELU": (0, math.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1)}
 # Kernels fail, or end the process, if one step of an input is more than this many of the result.
 _STEEPEST = 127
@@ -88,7 +88,7 @@ class Kernel(NamedTuple):
 def _choosing(site: Site, positions: Sequence[int] | None = (0,)) -> Made:
     positions = range(len(site.op.inputs)) if positions is None else positions
     constants = [data for at in positions if (data := site.constant(at)) is not None]
-    constants.append(_finite(_BOUNDS[site.op.options.get(_ACTIVATION, "NONE")]))
+    constants.append(_finite(_BOUNDS[site.op.options.get(ACTIVATION, "NONE")]))
     grids = {site.grid(at) for at in positions if site.constant(at) is None}
     if None in grids or not grids:
         return None
@@ -257,15 +257,6 @@ def _batch_matmul(site: Site) -> Made:
 
 # Layers with weights.
 
-# The positions of the input and the bias, and the weights' axis of features.
-_LAYERS = {
-    "CONV_2D": (0, 2, 0),
-    "DEPTHWISE_CONV_2D": (0, 2, 3),
-    "FULLY_CONNECTED": (0, 2, 0),
-    "TRANSPOSE_CONV": (2, 3, 0),
-}
-
-
 # A factor that moves a tie up, and no other sum to another step.
 _PAST_A_TIE = 1 + 2.0**-22
 
@@ -278,10 +269,10 @@ class _Weights(NamedTuple):
 
     @classmethod
     def of(cls, op: Operator, stored: Mapping[Any, Tensor | None]) -> _Weights | None:
-        tensor = stored.get(op.inputs[1]) if op.name in _LAYERS else None
+        tensor = stored.get(op.inputs[1]) if op.name in LAYERS else None
         if not tensor or tensor.data is None or not (grid := tensor.quantization):
             return None
-        if tensor.dtype == I16 or (grid.scale.size > 1 and grid.axis != _LAYERS[op.name][2]):
+        if tensor.dtype == I16 or (grid.scale.size > 1 and grid.axis != LAYERS[op.name][2]):
             return None
         return cls(tensor.data, grid.scale, int(grid.zero_point[0]), tensor.name)
 
@@ -334,7 +325,7 @@ def _layer(site: Site) -> Made:
             "the target has no uint8 kernels, so weights with a zero point are rounded again",
             stacklevel=1,
         )
-        weights = weights.rounded_again(_LAYERS[site.op.name][2])
+        weights = weights.rounded_again(LAYERS[site.op.name][2])
     return _with_weights(site, weights)
 
 
@@ -351,7 +342,7 @@ def _hybrid(site: Site, weights: _Weights) -> Made:
 
 
 def _with_weights(site: Site, weights: _Weights) -> Operator | None:
-    position, bias_position, axis = _LAYERS[site.op.name]
+    position, bias_position, axis = LAYERS[site.op.name]
     grid, wanted, bias = site.grid(position), site.wanted, site.op.inputs[bias_position]
     count = weights.scales.size
     if not grid or not wanted or not bias or bias.data is None or (site.dtype == U8 and count > 1):
@@ -364,7 +355,7 @@ def _with_weights(site: Site, weights: _Weights) -> Operator | None:
     if not (np.abs(sums) < (2**46 if site.dtype == I16 else 2**31)).all():
         return None
     weights = weights.unsigned() if site.dtype == U8 else weights.about_zero()
-    rectified = site.op.options.get(_ACTIVATION) in ("RELU", "RELU6")
+    rectified = site.op.options.get(ACTIVATION) in ("RELU", "RELU6")
     never_negative = rectified or wanted.zero == np.iinfo(wanted.dtype).min
     if never_negative and wanted.scale in site.conversion.ties_up:
         # Kernels round half to even. Ties are common only if the scales differ by a power of two.
@@ -413,5 +404,5 @@ KERNELS: dict[str, Kernel] = {
     "DIV": Kernel(_divide),
     "NEG": Kernel(lambda site: _binary(site.instead("MUL", np.array(-1)))),
     "BATCH_MATMUL": Kernel(_batch_matmul, (I8, I16)),
-    **dict.fromkeys(_LAYERS, Kernel(_layer)),
+    **dict.fromkeys(LAYERS, Kernel(_layer)),
 }
