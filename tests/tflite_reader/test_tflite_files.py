@@ -261,6 +261,10 @@ PRODUCT = [floats(2, 8), weights(4, 8)]
         ([op("FULLY_CONNECTED", PRODUCT, [T()], "FullyConnected", quantSpec=[1])], "quant_spec"),
         (with_filters("DEPTHWISE_CONV_2D", "DepthwiseConv2D", (1, 3, 3, 4), 0.1, 9), "point of 0"),
         (with_filters("CONV_2D", "Conv2D", (4, 3, 3, 4), [1, 2, 3, 4], axis=3), "their axis 0"),
+        ([op("RESHAPE", [floats(6), fed([1] * 9000)], [T()])], "9000 sizes or axes"),
+        ([op("RESHAPE", [floats(1)], [T()], "Reshape", newShape=[1] * 65)], "65 sizes or axes"),
+        ([op("EXP", [T(shape=(1,) * 65, fed=True)], [T()])], "has 65 axes"),
+        ([op("GATHER", [T("int32", (1,) * 40, fed=True)] * 2, [T("int32")])], "gives 79 axes"),
         (integer_lstm(1), "RELU is not supported"),
     ],
 )

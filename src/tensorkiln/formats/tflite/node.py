@@ -14,8 +14,8 @@ from tensorkiln.formats.common.context import Context
 from tensorkiln.formats.tflite import rules
 from tensorkiln.formats.tflite.schema import OPTION_ENUMS, camel_case, enum_names
 from tensorkiln.formats.tflite.source import DECODING_ERRORS, SourceOp
-from tensorkiln.formats.tflite.tensors import Grid, SourceTensor
-from tensorkiln.ir import Value
+from tensorkiln.formats.tflite.tensors import MOST_AXES, Grid, SourceTensor
+from tensorkiln.ir import Dim, Value
 from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops import Builder
 
@@ -126,6 +126,19 @@ class Node(Context):
         if position >= len(inputs) or (tensor := inputs[position]) is None:
             raise self.error(f"its input {position} is missing")
         return tensor
+
+    def sizes(self, value: Value, *, signed: bool = True) -> list[Dim]:
+        self.check_list(self.static_size(value.size), value.rank)
+        return super().sizes(value, signed=signed)
+
+    def static_ints(self, value: Value) -> list[int]:
+        self.check_list(self.static(value).size, value.rank)
+        return super().static_ints(value)
+
+    def check_list(self, count: int, rank: int = 1) -> None:
+        """Such an operand has an entry for each output, or for each axis, or a table's two."""
+        if count > max(self.output_count, MOST_AXES * (1 + (rank > 1))):
+            raise self.error(f"{count} sizes or axes are more than a tensor can have")
 
     @functools.cached_property
     def attributes(self) -> dict[str, Any]:

@@ -24,6 +24,8 @@ _COMPLEX: dict[str, DType] = {
 }
 # NumPy refuses more even where one axis is empty.
 _MOST_ELEMENTS = 2**58
+# NumPy's limit. The work on a shape grows faster than its length.
+MOST_AXES = 64
 
 
 class Grid(NamedTuple):
@@ -91,7 +93,9 @@ class SourceTensor:
         return self.data is not None or 0 in self.shape
 
     def fault(self) -> str | None:
-        """What is wrong with its buffer, if anything."""
+        """What is wrong with its shape or its buffer, if anything."""
+        if len(self.shape) > MOST_AXES:
+            return f"has {len(self.shape)} axes"
         if not self.is_constant:
             return None
         if min(self.shape, default=0) < 0:

@@ -33,6 +33,7 @@ def reshape(node: Node, b: Builder, x: Value, shape: Value | None = None) -> Val
     else:
         # Old files write a scalar's shape as [0].
         sizes = integers(node.options.newShape if node.source.options else None)
+        node.check_list(len(sizes))
         sizes = [] if sizes == [0] else sizes
     return common.reshape(node, b, x, sizes)
 
