@@ -129,6 +129,24 @@ def test_integers_are_exact(op_type, dtype):
     check_op(op_type, integers(dtype, 3, 40), right | 1)
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_mean_of_integers_is_exact():
+    check_op("ReduceMean", np.arange(-9, 9, dtype=np.int32).repeat(41).reshape(-1, 41), Const([1]))
+    check_op("ReduceMean", Sym(np.int32([2**30, 2**30, 5]), "n"))
+
+
+def test_integers_that_need_float64_warn():
+    with pytest.warns(UserWarning, match="Pow.* computes integers through float64"):
+        check_op("Pow", np.int32([2, 4]), Const(np.float32([3, 0.5])))
+
+
+@pytest.mark.parametrize("step", ["strides", "dilations"])
+@pytest.mark.parametrize("groups", [1, 2])
+def test_steps_of_over_sixteen_bits(step, groups):
+    filters = weights(2, 2 // groups, 2)
+    check_op("Conv", normal(1, 2, 40010), filters, group=groups, **{step: [40000]})
+
+
 def test_float16_keeps_its_dtype():
     check(*op_model("Mul", IMAGE.astype(np.float16), IMAGE.astype(np.float16)), 1e-3)
 

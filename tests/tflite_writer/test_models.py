@@ -13,7 +13,7 @@ from tflite_writer.written import check, optimized, run_litert
 import tensorkiln as tk
 from tensorkiln.errors import KilnError, UnsupportedError
 from tensorkiln.formats.onnx.read import read
-from tensorkiln.formats.tflite.write import lower, serialize, write
+from tensorkiln.formats.tflite.write import lower, serialize
 from tensorkiln.formats.tflite.writing import flatbuffer
 
 node = helper.make_node
@@ -69,8 +69,8 @@ def test_channels_last_moves_only_images():
 
 
 def test_written_as_onnx_again_there_is_no_transpose_between_layers(tmp_path):
-    model, feeds = network()
-    write(optimized(model, feeds), tmp_path / "m.tflite", channels_last=True)
+    model, _ = network()
+    tk.save(tk.load(model), tmp_path / "m.tflite", channels_last=True)
     tk.save(tk.load(tmp_path / "m.tflite"), tmp_path / "m.onnx")
     graph = onnx.load(tmp_path / "m.onnx").graph
     moves = [(n.input[0], n.output[0]) for n in graph.node if n.op_type == "Transpose"]
@@ -167,13 +167,22 @@ def test_every_op_without_a_form_is_named_and_no_file_changes(tmp_path):
     case = make_model(nodes, {"x": normal(4), "big": np.ones(2, np.uint64)}, ["u", "y"])
     (path := tmp_path / "m.tflite").write_bytes(b"old")
     with pytest.raises(UnsupportedError, match=r"(?s)m\.tflite.*first.*second.*uint64"):
-        write(optimized(*case), path)
+        tk.save(tk.load(case[0]), path)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
+@pytest.mark.parametrize("shape", ["3000000000", "2, 600000000"])
+def test_an_axis_too_long_for_int32_is_refused(tmp_path, shape):
+    model = parse_model(
+        f"g (float[{shape}] x) => (y) <int64[1] s = {{-1}}> {{ y = Reshape(x, s) }}"
+    )
+    with pytest.raises(UnsupportedError, match="00000000 elements is too long"):
+        tk.save(tk.load(model), tmp_path / "m.tflite")
 
 
 def test_a_missing_folder_is_a_plain_error(tmp_path):
     with pytest.raises(KilnError, match="cannot write"):
-        write(optimized(*network()), tmp_path / "nowhere" / "m.tflite")
+        tk.save(tk.load(network()[0]), tmp_path / "nowhere" / "m.tflite")
 
 
 def test_unknown_ops_pass_through_only_when_asked():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
 
 from tensorkiln import ops
 from tensorkiln.errors import UnsupportedError
@@ -18,6 +17,7 @@ from tensorkiln.formats.tflite.writing import (  # noqa: F401  (each enters its 
     movement,
     quantized,
     reductions,
+    sizes,
     weights,
     windows,
 )
@@ -28,32 +28,15 @@ from tensorkiln.formats.tflite.writing.lowering import Lowering, held
 from tensorkiln.formats.tflite.writing.sharing import copy_before_overwriting
 from tensorkiln.ir import Module, Op, Region, Symbol, TensorType, dims
 from tensorkiln.ir.traverse import copy_module
-from tensorkiln.ir.types import F64, I8, I16, U8
+from tensorkiln.ir.types import F64, I8, I16, INTEGERS, U8
 from tensorkiln.passes.decompose import decompose
 from tensorkiln.passes.layout import assign_layout
 from tensorkiln.passes.layout.ends import move_channels_last
 
-__all__ = ["lower", "serialize", "store", "write"]
+__all__ = ["lower", "serialize", "store"]
 
 _CONVERSIONS = ("QUANTIZE", "DEQUANTIZE")
 _DEFAULT_SIZES = (1, 2, 8, 32, 64, 224, 256, 512, 1024, 16000)
-
-
-def write(
-    module: Module,
-    path: Path,
-    *,
-    channels_last: bool = False,
-    allow_custom_ops: bool = False,
-    accepts: Accepts | None = None,
-) -> None:
-    try:
-        model = lower(
-            module, channels_last=channels_last, allow_custom_ops=allow_custom_ops, accepts=accepts
-        )
-    except UnsupportedError as error:
-        raise UnsupportedError(f"cannot write {path}: {error}") from None
-    store(model, path)
 
 
 def lower(
@@ -72,8 +55,6 @@ def lower(
         if not isinstance(value.type, TensorType):
             raise UnsupportedError(f"{name} is not a tensor, and TFLite has no lists of them")
     moved = move_channels_last(module) if channels_last else {}
-    if any(value.dtype == F64 for value in (*body.params, *body.results)):
-        warnings.warn("TFLite computes this model's float64 tensors in float32", stacklevel=2)
     weights.mark_dynamic_layers(body)
     weights.settle(body)
     decompose(body, _is_kept)
@@ -81,12 +62,29 @@ def lower(
     # Forms are for floats. Operators that can work on integers are found among the results.
     move_real_numbers(body, (I8, U8, I16), paired=False)
     weights.settle(body)
+    _warn_of_float64(body)
     main = _lowered(module, accepts, accepts and _or_converts(accepts), allow_custom_ops)
     if accepts and any(op.name in _CONVERSIONS and not accepts(op) for op in main.walk()):
         # A target with no integer kernels may take the rounding as arithmetic.
         spelled = _lowered(module, accepts, accepts, allow_custom_ops)
         main = min(main, spelled, key=lambda graph: sum(not accepts(op) for op in graph.walk()))
     return Model(main, module.input_names, module.output_names, moved=moved)
+
+
+def _warn_of_float64(body: Region) -> None:
+    """Inside a float32 model the loss is slight, but it can move an integer by one or more."""
+    casts = (op for op in body.walk() if op.kind is ops.cast and op.operands[0].dtype == F64)
+    cut = next(
+        (x for x in casts if x.dtype in INTEGERS and not reductions.mean_of_integers(x)), None
+    )
+    if any(value.dtype == F64 for value in (*body.params, *body.results)):
+        warnings.warn("TFLite computes this model's float64 tensors in float32", stacklevel=3)
+    elif cut:
+        warnings.warn(
+            f"{cut.origin or 'an op'} computes integers through float64, for which TFLite has only "
+            "float32: they may differ",
+            stacklevel=3,
+        )
 
 
 def _or_converts(accepts: Accepts) -> Accepts:
@@ -137,7 +135,11 @@ def _is_kept(op: Op) -> bool:
 
 
 def _refuse_missing(main: Subgraph) -> None:
-    faults = (f"{op.source}: {op.options['reason']}" for op in main.walk() if op.name == MISSING)
+    faults = [f"{op.source}: {op.options['reason']}" for op in main.walk() if op.name == MISSING]
+    users = {x: op.source for op in main.walk() for x in (*op.inputs, *op.outputs) if x}
+    for x, source in (dict.fromkeys(main.inputs, "an input") | users).items():
+        if (size := max(x.shape, default=0)) > sizes.LARGEST:
+            faults.append(f"{source}: an axis of {size} elements is too long for sizes in int32")
     if lines := list(dict.fromkeys(faults)):
         raise UnsupportedError("\n  ".join(["these ops have no TFLite form:", *lines]))
 

@@ -14,7 +14,7 @@ from tensorkiln.formats.grids import grid_behind
 from tensorkiln.formats.tflite.writing.lowering import MAX_RANK, Built, Lowering, form, held
 from tensorkiln.formats.tflite.writing.weights import blocked_matrix, for_layer, is_stored
 from tensorkiln.ir import Op, TensorType, Value, dims
-from tensorkiln.ir.types import BOOL, F32, I32, I64, INTEGERS
+from tensorkiln.ir.types import BOOL, F32, F64, I32, I64, INTEGERS
 from tensorkiln.ops.reduction import identity
 
 COMBINE = {"sum": ops.add, "prod": ops.mul, "max": ops.maximum, "min": ops.minimum}
@@ -89,6 +89,27 @@ def reduce(op: Op, b: Lowering) -> Built:
 def mean(op: Op, b: Lowering) -> Built:
     (x,) = op.operands
     return _reduced(b, "MEAN", op) if held(x.dtype) == F32 and 0 not in x.shape else None
+
+
+def mean_of_integers(op: Op) -> tuple[Op, Value] | None:
+    """For a cast that truncates a float64 mean of integers, that mean and those integers."""
+    mean = op.operands[0].producer(ops.mean) if op.dtype in INTEGERS else None
+    widening = mean.operands[0].producer(ops.cast) if mean else None
+    if not mean or not widening or widening.dtype != F64:
+        return None
+    (x,) = widening.operands
+    return (mean, x) if x.dtype in INTEGERS and x.dtype.itemsize < 8 else None
+
+
+@form(ops.cast, first=True)
+def integer_mean(op: Op, b: Lowering) -> Built:
+    """In float32, even the mean of equal integers can come out just below them."""
+    if (found := mean_of_integers(op)) is None or found[1] not in b.tensors:
+        return None
+    mean, x = found
+    total = b.reduce("sum", b.cast(x, I64), mean.axes, keepdims=mean.keepdims)
+    count = dims.maximum(dims.product(x.shape[axis] for axis in mean.axes), 1)
+    return b.cast(b.div(total, count), op.dtype)
 
 
 @form(ops.arg_reduce)

@@ -18,6 +18,9 @@ from tensorkiln.ir import Dim, Op, TensorType, Value, dims
 from tensorkiln.ir.types import F32
 from tensorkiln.ops.reduction import identity
 
+# The kernels hold strides and dilations in sixteen bits.
+_LONGEST_STEP = 2**15 - 1
+
 
 class _Slide(NamedTuple):
     """How a window moves along one axis."""
@@ -92,8 +95,9 @@ def as_one_row(op: Op, b: Lowering) -> Built:
 
 def _is_native(op: Op, *ranks: int) -> bool:
     x, filters = op.operands
-    fixed = not dims.symbols(*filters.shape)
-    return op.channels_last and fixed and x.rank in ranks and held(x.dtype) == F32
+    near = all(step <= _LONGEST_STEP for step in (*op.strides, *op.dilations))
+    fits = near and not dims.symbols(*filters.shape)
+    return op.channels_last and fits and x.rank in ranks and held(x.dtype) == F32
 
 
 def _conv_slides(op: Op) -> list[_Slide]:
@@ -140,7 +144,7 @@ def group_by_group(op: Op, b: Lowering) -> Built:
 
 @form(ops.conv)
 def tap_by_tap(op: Op, b: Lowering) -> Built:
-    """For integers, and for more than three spatial axes."""
+    """For integers, long steps, and more than three spatial axes."""
     x, filters = op.operands
     window: Any = filters.shape[2:]
     if not op.channels_last or op.groups > 1 or _is_native(op, 3, 4) or dims.symbols(*window):
