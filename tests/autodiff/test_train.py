@@ -57,6 +57,23 @@ def test_parameters_are_chosen_and_statistics_scalars_and_masks_are_not():
     assert set(train.Model(graph, ["gain", "head.w*"]).variables) == {"gain", "head.weight"}
 
 
+@pytest.mark.parametrize("weight", ["float[1, 1] w = {2}", "float[1, 2] w = {1, 20000}"])
+def test_the_weight_of_a_product_is_no_scalar_or_mask(weight):
+    graph = tk.load(parse_model(f"f (float[n, 1] x) => (y) <{weight}> {{y = MatMul(x, w)}}"))
+    assert list(train.Model(graph).variables) == ["w"]
+
+
+def test_variables_with_one_value_stay_two_weights():
+    start, x = xp.ones(2), np.float32([2, 3])
+    gain, shift = tk.Variable(start, name="gain"), tk.Variable(start, name="shift")
+    graph = tk.function(lambda x: x * gain + shift + x * x * start).graph(x)
+    slopes = tk.gradients(graph, of="output", wrt=["gain", "shift"])
+    assert_same(tk.compile(slopes, backend="reference")(x), [x, x / x])
+    model = train.Model(graph, ["gain", "shift"])
+    model.variables["shift"].assign(model.variables["gain"])
+    assert train.Model(model.graph()).variables.keys() >= {"gain", "shift"}
+
+
 def test_fine_tuning_is_native_and_saves_the_new_weights(tmp_path):
     source, feeds = classifier()
     graph, labels = tk.load(source), np.arange(8) % 3
@@ -175,6 +192,21 @@ def test_optimisers_agree_with_pytorch(kind, options, wanted):
     np.testing.assert_array_equal(idle, start)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+def test_adam_counts_for_each_variable_the_steps_that_moved_it(traced):
+    """The figures are those of PyTorch 2.13's AdamW."""
+    always, seldom = tk.Variable(np.ones(1)), tk.Variable(np.ones(1))
+    optimizer = train.Adam([always, seldom], 0.1)
+
+    def step(both):
+        optimizer.minimize(lambda: xp.sin(always) * (seldom if both else 1))
+
+    step = tk.function(step, backend="reference") if traced else step
+    for turn in range(6):
+        step(turn % 3 == 2)
+    np.testing.assert_allclose([always.item(), seldom.item()], [0.396507363094, 0.80298102888])
+
+
 def test_adam_keeps_its_moments_of_half_floats_in_float32():
     w = tk.Variable(np.ones(2, np.float16))
     train.Adam([w], 0.25).apply([np.float16([1e-4, 0])])
@@ -254,6 +286,8 @@ def loaded():
         (lambda: train.Adam([variable()]).apply({"v": normal(2)}), "no variable 'v'"),
         (lambda: train.Adam([variable()]).minimize(variable()), "not the loss itself"),
         (lambda: train.Adam([variable()]).minimize(variable), "depends on none"),
+        (lambda: train.SGD([w := variable()]).minimize(lambda: [w, w * w]), "first in a tuple"),
+        (lambda: train.SGD([variable()]).apply(None), "a list or a dict of gradients"),
     ],
 )
 def test_mistakes_say_what_to_do(mistake, message):

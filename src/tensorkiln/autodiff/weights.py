@@ -25,7 +25,8 @@ _SETTINGS = {
     **dict.fromkeys((ops.quantize, ops.dequantize, quantized.fake_quant, ops.resize), 1),
 }
 _ONLY_SETTINGS = (ops.select, ops.less, ops.less_equal, ops.equal, ops.not_equal, ops.pow_)
-# A constant that reaches this is there to mask.
+_PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose)
+# Outside of a product, a constant that reaches this is there to mask.
 _LARGEST_WEIGHT = 1e4
 
 
@@ -66,7 +67,8 @@ class Weights:
 
     def learnable(self) -> list[str]:
         """The names of those that look like parameters: no scalars, statistics, masks or grids."""
-        used, biases, folded = set[int](), set[int](), {op for op, _ in self._folds}
+        used, biases, factors = set[int](), set[int](), set[int]()
+        folded = {op for op, _ in self._folds}
         for op, position, value in self._uses():
             if op in folded:
                 continue
@@ -74,18 +76,21 @@ class Weights:
                 used.add(id(value.constant))
                 if op.kind is ops.add and any(map(_is_product, op.operands)):
                     biases.add(id(value.constant))
+                if op.kind in _PRODUCTS:
+                    factors.add(id(value.constant))
         for op, arrays in reversed(self._folds):
-            for marked in (used, biases):
+            for marked in (used, biases, factors):
                 if not marked.isdisjoint(map(id, arrays)):
                     marked.update(id(value.constant) for value in op.operands)
-        return [
-            name
-            for name, array in self.arrays.items()
-            if id(array) in used
-            and id(array) not in self._made
-            and (array.size > 1 or (array.shape and array.size and id(array) in biases))
-            and max(float(array.max()), -float(array.min())) < _LARGEST_WEIGHT
-        ]
+
+        def is_parameter(array: Array) -> bool:
+            if array.ndim > 1 and array.size and id(array) in factors:
+                return True
+            several = array.size > 1 or bool(array.shape and array.size and id(array) in biases)
+            return several and max(float(array.max()), -float(array.min())) < _LARGEST_WEIGHT
+
+        stored = self.stored().items()
+        return [name for name, array in stored if id(array) in used and is_parameter(array)]
 
     def lifted(self, names: Sequence[str]) -> Module:
         """A copy that takes these weights as inputs, after its own."""
@@ -114,7 +119,7 @@ class Weights:
 def _is_product(value: Value) -> bool:
     while view := value.producer(ops.reshape):
         value = view.operands[0]
-    return value.producer(ops.matmul, ops.conv, ops.conv_transpose) is not None
+    return value.producer(*_PRODUCTS) is not None
 
 
 def _copied(b: Builder, constant: Value) -> Value:

@@ -143,7 +143,8 @@ class Traced:
         """With the variables' present values: as state if they are written, else as constants."""
         places = {variable: at for at, variable in enumerate(self.variables)}
         with _Holding(self._by_address):
-            arrays = [variable._array for variable in self.variables]
+            # Copies, since constants that share an array count as one weight.
+            arrays = [variable._array.copy() for variable in self.variables]
         written = [places[variable] for variable in self.written]
         return _with_values(self.compiled.module, arrays, written, Facts({}, {}))
 

@@ -60,7 +60,8 @@ class Model:
 
     def graph(self) -> Graph:
         """The model with the values that its variables have now, to save or compile."""
-        arrays = {name: variable._array for name, variable in self._variables.items()}
+        # Copies, since constants that share an array count as one weight.
+        arrays = {name: variable._array.copy() for name, variable in self._variables.items()}
         return Graph(_frozen(self._source, self._known, arrays, Facts({}, {})))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Model:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from tensorkiln.tracing import GradientTape, Variable
 from tensorkiln.tracing.tensor import Tensor
 
 Variables = Iterable[Variable] | Mapping[str, Variable]
+# From a variable, its value and its gradient to its next value.
+Update = Callable[[Variable, Tensor, Tensor], Tensor]
 
 
 def _number(name: str, given: Any, below: float = math.inf) -> float:
@@ -85,7 +87,13 @@ class Optimizer:
             raise KilnError("minimize takes a function that computes the loss, not the loss itself")
         with GradientTape() as tape:
             result = loss(*args, **kwargs)
-        target = result[0] if isinstance(result, tuple) else result
+        target = result[0] if isinstance(result, tuple) and result else result
+        if not isinstance(target, Tensor):
+            # The tape would add up all the tensors of a list or a dict.
+            raise KilnError(
+                f"the loss is a tensor, not {type(target).__name__}: compute it with "
+                "tensorkiln.array, and return it alone or first in a tuple"
+            )
         self.apply(tape.gradient(target, list(self._variables)))
         return result
 
@@ -94,6 +102,8 @@ class Optimizer:
 
         If the variables were given in a dict, the gradients may be in one with the same keys.
         """
+        if not isinstance(gradients, Iterable):
+            raise KilnError(f"apply takes a list or a dict of gradients, not {gradients!r}")
         given = self._in_order(gradients) if isinstance(gradients, Mapping) else list(gradients)
         if len(given) != len(self._variables):
             raise KilnError(
@@ -112,7 +122,7 @@ class Optimizer:
                     f"the gradient of {variable.name!r} has the shape {gradient.shape}, not "
                     f"{variable.shape}: give the gradients in the order of optimizer.variables"
                 )
-        update = self._begin_step()
+        update = self._begin_step(found)
         for variable, gradient in found.items():
             weights = update(variable, xp.astype(variable, gradient.dtype), gradient)
             variable.assign(xp.astype(weights, variable.dtype))
@@ -136,8 +146,8 @@ class Optimizer:
             for x in self._variables
         }
 
-    def _begin_step(self) -> Callable[[Variable, Tensor, Tensor], Tensor]:
-        """A function from a variable, its value and its gradient to its next value."""
+    def _begin_step(self, moving: Container[Variable]) -> Update:
+        """The update of the variables that have a gradient in this step."""
         raise NotImplementedError
 
 
@@ -161,7 +171,7 @@ class SGD(Optimizer):
             raise KilnError("nesterov needs a momentum above 0")
         self._velocities = self._slots("velocity") if momentum else {}
 
-    def _begin_step(self) -> Callable[[Variable, Tensor, Tensor], Tensor]:
+    def _begin_step(self, moving: Container[Variable]) -> Update:
         rate = self._rate.read()
 
         def update(variable: Variable, weights: Tensor, gradient: Tensor) -> Tensor:
@@ -195,19 +205,19 @@ class Adam(Optimizer):
         self._betas = [_number("each of betas", beta, below=1) for beta in betas]
         self._epsilon = _number("epsilon", epsilon)
         self._means, self._squares = self._slots("mean"), self._slots("square")
-        self._steps = Variable(np.zeros((), F64), name="steps", trainable=False)
+        # As in PyTorch, each variable counts only the steps in which it had a gradient.
+        self._steps = Variable(np.zeros(len(self._variables), F64), name="steps", trainable=False)
 
-    def _begin_step(self) -> Callable[[Variable, Tensor, Tensor], Tensor]:
-        (first, second), steps = self._betas, self._steps.assign_add(1)
+    def _begin_step(self, moving: Container[Variable]) -> Update:
+        (first, second), places = self._betas, {x: at for at, x in enumerate(self._variables)}
+        steps = xp.maximum(self._steps.assign_add([x in moving for x in self._variables]), 1)
         # The corrections for starting at zero go into scalars, which leaves one division a weight.
         root = xp.sqrt(1 - second**steps)
-        scalars = (
-            self._rate * root / (1 - first**steps),
-            self._epsilon * root,
-            1 - self._rate * self._decay,
-        )
+        rates, epsilons = self._rate * root / (1 - first**steps), self._epsilon * root
+        share = 1 - self._rate * self._decay
 
         def update(variable: Variable, weights: Tensor, gradient: Tensor) -> Tensor:
+            scalars = rates[places[variable]], epsilons[places[variable]], share
             rate, epsilon, kept = (xp.astype(x, weights.dtype) for x in scalars)
             means, squares = self._means[variable], self._squares[variable]
             mean = means.assign(first * means + (1 - first) * gradient)
