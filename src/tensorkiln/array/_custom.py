@@ -21,6 +21,7 @@ from tensorkiln.tracing.dtypes import to_dtype
 from tensorkiln.tracing.operands import value_of
 from tensorkiln.tracing.sizes import to_dim
 from tensorkiln.tracing.tensor import Tensor
+from tensorkiln.tracing.traced import is_array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -96,23 +97,30 @@ def _read_only(item: Any) -> Any:
 def _as_results(given: Any, count: int) -> Sequence[Any]:
     """A node may leave out its last outputs."""
     results = given if isinstance(given, (tuple, list)) else [] if given is None else [given]
+    if isinstance(given, list) and len(given) > count and not all(map(is_array, given)):
+        raise KilnError("it gives a list of numbers: make an array of it, or a tuple of results")
     if len(results) < count:
         raise KilnError(f"it gives {len(results)} results, but the node has {count} outputs")
     return results[:count]
 
 
 def _decompose(function: Callable[..., Any], b: Builder, call: CustomCall) -> list[Value]:
-    with blaming(_where(b, call), ModelError), tracing(b):
-        return [value_of(x) for x in _as_results(_traced(function, call), len(call.types))]
+    with blaming(_where(b, call), ModelError), tracing(b) as trace:
+        results = [value_of(x) for x in _as_results(_traced(function, call), len(call.types))]
+        if names := [variable.name for variable in trace.handles]:
+            raise KilnError(
+                f"it uses the variable {names[0]!r}, which a model cannot hold: read its value "
+                "beforehand, or define the op with host=True"
+            )
+        return results
 
 
 def _result_types(returns: Callable[..., Any] | None, call: CustomCall) -> list[ResultType]:
     """What `returns` says, else what the file declares, else the first input's type."""
     if returns:
         given = _traced(returns, call)
-        pairs = _as_results(
-            given if isinstance(given[0], (tuple, list)) else [given], len(call.types)
-        )
+        several = tuple(given) if isinstance(given[0], (tuple, list)) else (given,)
+        pairs = _as_results(several, len(call.types))
         return [
             (to_dtype(dtype), [None if size is None else to_dim(size) for size in shape])
             for dtype, shape in pairs
