@@ -248,6 +248,10 @@ def test_dropout_is_native_fair_and_repeatable():
         (lambda x: nn.conv(x[None], xp.ones((1, 2, 4))), "window does not fit"),
         (lambda x: nn.resize(x[None], 2, align_corners=True, antialias=True), "leave out align"),
         (lambda x: nn.fake_quant(x, 1, 0), "above the high one"),
+        (lambda x: nn.fake_quant(x, 0, 1, bits=2.5), "bits is an integer"),
+        (lambda x: nn.group_norm(x, 1.5), "groups is an integer"),
+        (lambda x: nn.rms_norm(x, epsilon=None), "epsilon must be a number"),
+        (lambda x: nn.batch_norm(x, None, None, training=True, momentum=None), "momentum must"),
     ],
 )
 def test_mistakes_are_explained(call, message):
@@ -258,6 +262,20 @@ def test_mistakes_are_explained(call, message):
 def test_the_mean_loss_of_many_half_floats_does_not_overflow():
     loss = nn.cross_entropy(np.zeros((70_000, 4), np.float16), np.zeros(70_000, int))
     assert loss.dtype == np.float16 and loss.item() == np.float16(np.log(4))
+
+
+def test_float32_statistics_are_not_rounded_to_the_half_floats_beside_them():
+    y = nn.batch_norm(np.float16([[1000, 2050]]), np.float32([0, 2049]), np.float32([1e6, 1]))
+    assert y.dtype == np.float16 and y.tolist() == [[1, 1]]
+
+
+@pytest.mark.parametrize("convolve", [nn.conv, nn.conv_transpose])
+def test_the_channels_may_be_a_named_size(convolve):
+    summed = tk.function(convolve, shapes={"x": (1, "channels", 1)}, backend="reference")
+    weight = np.ones((2, 2, 1), np.float32)
+    assert summed(np.float32([[[1], [2]]]), weight).tolist() == [[[3], [3]]]
+    with pytest.raises(tk.KilnError, match="must match"):
+        summed(np.ones((1, 3, 1), np.float32), weight)
 
 
 def test_a_float_bias_is_not_rounded_for_an_integer_convolution():

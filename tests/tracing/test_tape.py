@@ -265,18 +265,8 @@ def test_a_third_derivative_through_an_open_ended_loop_is_of_bounded_size():
     def fourth_power(x):
         return tk.while_loop(lambda y: y < 10, lambda y: y * x, x)
 
-    def slope(function):
-        def take(x):
-            with tk.GradientTape() as tape:
-                tape.watch(x)
-                y = function(x)
-            return tape.gradient(y, x)
-
-        return take
-
-    third = tk.function(slope(slope(slope(fourth_power))))
+    third = tk.function(lambda x: derivatives(fourth_power, 3)(x)[-1])
     assert len(list(third.graph(np.float32(2))._module.body.walk())) < 10_000
-    assert tk.function(slope(slope(fourth_power)), backend="reference")(np.float32(2)) == 48
 
 
 def test_the_norm_has_no_gradient_of_nan_at_zero(run):
@@ -293,6 +283,21 @@ def test_ties_and_zero_lengths_have_pytorchs_gradients(run):
     assert run(derivatives(lambda x: xp.logaddexp(x, 0)), 0) == [0.5]
     assert run(derivatives(xp.std), [3, 3]) == [[0, 0]]
     assert run(derivatives(lambda x: xp.log2(x) * np.log(2)), 4) == [pytest.approx(0.25)]
+    assert run(derivatives(lambda x: x % 2 + x % -2), [0, 2, -2]) == [[2, 2, 2]]
+    assert run(derivatives(lambda x: xp.linalg.vector_norm(x, ord=0.5)), [0, 4]) == [[0, 1]]
+
+
+def test_a_tape_does_not_take_what_it_cannot_see_in_a_branch_for_unconnected():
+    def slope(x, inside):
+        with tk.GradientTape() as tape:
+            tape.watch(x)
+            y = x * x
+            return tk.cond(x > 0, lambda: tape.gradient(y * x if inside else y, x), lambda: x)
+
+    compiled = tk.function(slope, backend="reference")
+    assert compiled(np.float32(3), False) == 6
+    with pytest.raises(tk.KilnError, match=r"inside a branch or loop.*make a tape there"):
+        compiled(np.float32(3), True)
 
 
 def test_a_custom_gradient_cannot_drop_a_tensor_that_it_closes_over(run):

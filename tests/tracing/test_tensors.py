@@ -86,7 +86,9 @@ EXPRESSIONS = [
     "xp.tensordot(x, x, axes=([2, 0], [2, 0]))",
     "xp.tensordot(x, x[0])",
     "xp.tensordot(x[0, 0], x[0], axes=0)",
+    "xp.tensordot(x, x, axes=np.array([[2, 0], [2, 0]]))",
     "xp.vecdot(x, x[0], axis=-2)",
+    "xp.stack(xp.broadcast_arrays(x, x[0]) + xp.broadcast_arrays() + (x,))",
     "xp.stack(xp.nonzero(x > 0))",
     "xp.count_nonzero(xp.round(x), axis=(0, 2), keepdims=True)",
     "xp.searchsorted(xp.sort(xp.round(x[0, 0])), xp.round(x))",
@@ -136,6 +138,27 @@ def test_functions_of_two_floats_at_their_edges(name):
         assert_allclose(found, expected, rtol=0 if name == "nextafter" else 1e-6)
         numbers = ~np.isnan(expected)
         assert_array_equal(xp.signbit(found)[numbers], np.signbit(expected[numbers]))
+
+
+@pytest.mark.parametrize("name", ["remainder", "floor_divide"])
+def test_floor_division_gives_zeros_their_signs(name):
+    values = np.float32([0, -0.0, 1, -1, 2, -2, 0.5, np.inf, -np.inf])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(values[:, None], values)
+    for found in ways(lambda x: getattr(xp, name)(x[:, None], x), values, native=True):
+        assert_array_equal(found, expected)
+        zeros = expected == 0
+        assert_array_equal(np.signbit(found.numpy()[zeros]), np.signbit(expected[zeros]))
+
+
+def test_half_floats_overflow_only_if_the_result_does():
+    assert xp.std(np.float16([0, 1000])).item() == 500
+    assert xp.vecdot(np.float16([300, 300, 1]), np.float16([300, -300, 1])).item() == 1
+
+
+def test_arange_counts_as_python_does():
+    assert xp.arange(np.uint8(200), np.uint8(100), -50).tolist() == [200, 150]
+    assert xp.arange(2**63 - 1, 2**63 + 1, dtype=xp.uint64).tolist() == [2**63 - 1, 2**63]
 
 
 def test_nans_are_distinct_and_sort_last():
@@ -229,6 +252,14 @@ def test_what_cannot_be_a_tensor_equals_none():
         (lambda x: xp.moveaxis(x, (0, 1), 0), "a destination for each"),
         (lambda x: xp.asarray([1j], dtype=x.dtype), "cannot hold complex"),
         (lambda x: xp.Tensor([1, 2]), "asarray"),
+        (lambda x: x + [[1], [1, 2]], "differ in length"),  # noqa: RUF005
+        (lambda x: x.at[0][1].set(0), r"write x.at\[i, j\]"),
+        (lambda x: xp.permute_dims(x, None), "an integer, not None"),
+        (lambda x: xp.repeat(x, [1.5, 1, 1], axis=0), "integers, not float32"),
+        (lambda x: xp.arange(xp.inf), "must be finite"),
+        (lambda x: xp.tensordot(x, x, axes=-1), "axes is a count"),
+        (lambda x: xp.linalg.matrix_norm(x, ord=None), "'fro', 1 or inf, not None"),
+        (lambda x: x[x > 0].shape[0] % 0, "divided by zero"),
     ],
 )
 def test_mistakes_name_the_line_and_the_way_out(mistake, message):

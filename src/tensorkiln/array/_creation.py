@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from tensorkiln.array._math import floor, where
 from tensorkiln.array._shapes import broadcast_arrays, broadcast_to, expand_dims, matrices
 from tensorkiln.errors import ShapeError
 from tensorkiln.ir import dims
-from tensorkiln.ir.types import F32, F64, FLOATS, INTEGERS
+from tensorkiln.ir.types import F32, F64, FLOATS, I64, INTEGERS
 from tensorkiln.tracing.context import builder
-from tensorkiln.tracing.dtypes import to_dtype
+from tensorkiln.tracing.dtypes import holds, to_dtype
 from tensorkiln.tracing.operands import common_dtype, value_of
 from tensorkiln.tracing.sizes import Size, to_dim, to_int, to_size
 from tensorkiln.tracing.tensor import Tensor, check_device
@@ -67,8 +68,18 @@ empty, empty_like = zeros, zeros_like
 def _bound(x: Any) -> Any:
     """A number, or a size."""
     if not isinstance(x, Tensor):
-        return x
+        # NumPy's narrow integers would wrap around in the difference of the bounds.
+        return x.item() if isinstance(x, np.integer) else x
     return x.item() if x.dtype in FLOATS else to_size(to_dim(x))
+
+
+def _numbers(*bounds: Any) -> Any:
+    if all(type(x) is int for x in bounds):
+        # Beyond int64, NumPy would count in floats.
+        return np.arange(*bounds) if all(holds(I64, x) for x in bounds) else list(range(*bounds))
+    if not all(map(math.isfinite, bounds)):
+        raise ShapeError(f"the bounds and the step of arange must be finite, not {bounds}")
+    return np.arange(*bounds)
 
 
 def arange(
@@ -80,7 +91,7 @@ def arange(
     if isinstance(step, Size) or step == 0:
         raise ShapeError(f"the step of arange must be a fixed number other than zero, not {step}")
     if not isinstance(start, Size) and not isinstance(stop, Size):
-        return asarray(np.arange(start, stop, step), dtype=dtype, device=device)
+        return asarray(_numbers(start, stop, step), dtype=dtype, device=device)
     step = to_int(step, "beside a named size, the step of arange")
     span = (to_dim(stop) - to_dim(start)) * (1 if step > 0 else -1)
     count = dims.ceil_div(dims.maximum(span, 0), abs(step))
@@ -120,7 +131,7 @@ def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
         axes[:2] = axes[:2][::-1]
     pairs = zip(arrays, axes, strict=True)
     lines = [Tensor(builder().along(value_of(x), at, len(axes))) for x, at in pairs]
-    return tuple(broadcast_arrays(*lines)) if lines else ()
+    return broadcast_arrays(*lines)
 
 
 def _diagonal_offsets(rows: Any, columns: Any) -> Tensor:

@@ -43,7 +43,7 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
 
 def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: float = 2) -> Tensor:
     """Its gradient at zero is zero."""
-    if isinstance(ord, str):
+    if ord is None or isinstance(ord, str):
         raise ShapeError(f"the order of a vector's norm is a number, not {ord!r}: see matrix_norm")
     (value,) = promoted(x, floating=True)
     # Squares of sixteen-bit floats overflow early.
@@ -54,7 +54,10 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: fl
     elif ord in (0, 1):
         norm = _reductions.sum(sizes if ord else sizes != 0, **along)
     else:
-        total = _reductions.sum(sizes * sizes if ord == 2 else sizes**ord, **along)
+        powers = sizes * sizes if ord == 2 else sizes**ord
+        # A power below one has an infinite slope at zero.
+        powers = _math.where(sizes == 0, 0, powers) if 0 < ord < 1 else powers
+        total = _reductions.sum(powers, **along)
         root = _math.sqrt(total) if ord == 2 else total ** (1 / ord)
         norm = _math.where(total == 0, 0, root) if ord > 0 else root
     return astype(norm, value.dtype)
@@ -63,7 +66,9 @@ def vector_norm(x: Any, /, *, axis: Axes = None, keepdims: bool = False, ord: fl
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
     if ord == "fro":
         return vector_norm(matrices(x), axis=(-2, -1), keepdims=keepdims)
-    if isinstance(ord, str) or abs(ord) not in (1, math.inf):
+    if ord not in (2, -2, "nuc", 1, -1, math.inf, -math.inf):
+        raise ShapeError(f"the order of a matrix's norm is 'fro', 1 or inf, not {ord!r}")
+    if isinstance(ord, str) or abs(ord) == 2:
         raise UnsupportedError(f"the norm {ord!r} needs singular values: use 'fro', 1 or inf")
     sums = vector_norm(matrices(x), axis=-2 if abs(ord) == 1 else -1, ord=1)
     norm = (_reductions.max if ord > 0 else _reductions.min)(sums, axis=-1)

@@ -10,7 +10,7 @@ from tensorkiln.formats.common import einsum as summation
 from tensorkiln.ir import Value, dims
 from tensorkiln.tracing.context import builder
 from tensorkiln.tracing.operands import aligned, promoted
-from tensorkiln.tracing.sizes import to_axes, to_axis
+from tensorkiln.tracing.sizes import as_list, is_several, to_axes, to_axis, to_int
 from tensorkiln.tracing.tensor import Tensor
 
 
@@ -24,7 +24,11 @@ def _require_paired(x: Value, own: Sequence[int], y: Value, other: Sequence[int]
 
 def tensordot(x1: Any, x2: Any, /, *, axes: int | Sequence[Any] = 2) -> Tensor:
     b, (x, y) = builder(), promoted(x1, x2)
-    pair = axes if isinstance(axes, Sequence) else (range(-axes, 0), range(axes))
+    pair = as_list(axes)
+    if not is_several(axes) and (count := to_int(axes, "a count of axes")) >= 0:
+        pair = [range(-count, 0), range(count)]
+    if len(pair) != 2:
+        raise ShapeError(f"axes is a count, or a list of axes for each operand, not {axes!r}")
     own, other = to_axes(pair[0], x.rank), to_axes(pair[1], y.rank)
     _require_paired(x, own, y, other)
     rows = [axis for axis in range(x.rank) if axis not in own]
@@ -40,8 +44,8 @@ def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     b, values = builder(), promoted(x1, x2)
     x, y = (b.move_axis(value, to_axis(axis, value.rank), value.rank - 1) for value in values)
     _require_paired(x, [-1], y, [-1])
-    products = b.mul(*aligned(x, y))
-    return Tensor(b.reduce("sum", products, [products.rank - 1]))
+    products = b.mul(*aligned(b.widen(x), b.widen(y)))
+    return Tensor(b.cast(b.reduce("sum", products, [products.rank - 1]), x.dtype))
 
 
 def einsum(equation: str, /, *operands: Any) -> Tensor:

@@ -77,7 +77,10 @@ def var(x: Any, /, *, axis: Axes = None, correction: float = 0, keepdims: bool =
 
 
 def std(x: Any, /, *, axis: Axes = None, correction: float = 0, keepdims: bool = False) -> Tensor:
-    return root(var(x, axis=axis, correction=correction, keepdims=keepdims))
+    (value,) = promoted(x, floating=True)
+    # The variance of sixteen-bit floats overflows long before its root does.
+    wide = Tensor(builder().widen(value))
+    return root(var(wide, axis=axis, correction=correction, keepdims=keepdims)).astype(value.dtype)
 
 
 def _position_of(combine: str, x: Value, axis: int | None, keepdims: bool) -> Tensor:

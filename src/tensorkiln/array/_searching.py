@@ -66,7 +66,9 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
         return repeat_evenly(x, repeats, axis)
     x = asarray(x)
     x, at = (reshape(x, [x.size]), 0) if axis is None else (x, to_axis(axis, x.ndim))
-    counts = broadcast_to(asarray(repeats, dtype=I64), [x.shape[at]])
+    if (given := asarray(repeats)).dtype in FLOATS and given.size:
+        raise ShapeError(f"the numbers of repeats are integers, not {given.dtype.name}")
+    counts = broadcast_to(astype(given, I64), [x.shape[at]])
     if (known := contents(value_of(counts))) is not None:
         if (known < 0).any():
             raise ShapeError("the number of repeats is negative")

@@ -20,6 +20,7 @@ from tensorkiln.tracing.sizes import (
     to_axes,
     to_axis,
     to_dim,
+    to_int,
     to_shape,
     to_size,
 )
@@ -53,19 +54,24 @@ def broadcast_to(x: Any, /, shape: Any) -> Tensor:
     return Tensor(b.broadcast(value_of(x), sizes))
 
 
-def broadcast_arrays(*arrays: Any) -> list[Tensor]:
+def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
     b, values = builder(), [value_of(x) for x in arrays]
-    shape = b.broadcast_shape(*(value.shape for value in values))
-    return [Tensor(b.broadcast(value, shape)) for value in values]
+    shape = b.broadcast_shape((), *(value.shape for value in values))
+    return tuple(Tensor(b.broadcast(value, shape)) for value in values)
 
 
 def broadcast_shapes(*shapes: Any) -> tuple[int | Size, ...]:
     return broadcast_arrays(False, *(broadcast_to(False, shape) for shape in shapes))[0].shape
 
 
+def _listed_axes(axes: int | Sequence[int], rank: int) -> list[int]:
+    """Here None does not stand for all of them."""
+    return to_axes(as_list(axes), rank)
+
+
 def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
     value = value_of(x)
-    return Tensor(builder().transpose(value, to_axes(axes, value.rank)))
+    return Tensor(builder().transpose(value, _listed_axes(axes, value.rank)))
 
 
 def matrix_transpose(x: Any, /) -> Tensor:
@@ -74,7 +80,7 @@ def matrix_transpose(x: Any, /) -> Tensor:
 
 def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
     rank = value_of(x).rank
-    sources, destinations = to_axes(source, rank), to_axes(destination, rank)
+    sources, destinations = _listed_axes(source, rank), _listed_axes(destination, rank)
     if len(sources) != len(destinations):
         raise ShapeError(f"moveaxis needs a destination for each of the axes {sources}")
     order = [axis for axis in range(rank) if axis not in sources]
@@ -86,12 +92,12 @@ def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[in
 def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Tensor:
     value = value_of(x)
     rank = value.rank + len(as_list(axis))
-    return Tensor(builder().unsqueeze(value, to_axes(axis, rank)))
+    return Tensor(builder().unsqueeze(value, _listed_axes(axis, rank)))
 
 
 def squeeze(x: Any, /, axis: int | Sequence[int]) -> Tensor:
     value = value_of(x)
-    axes = to_axes(axis, value.rank)
+    axes = _listed_axes(axis, value.rank)
     for at in axes:
         message = f"axis {at} of {value.type} is not of size 1: index or reduce it instead"
         builder().require_equal(value.shape[at], 1, message)
@@ -191,7 +197,7 @@ def diff(
 ) -> Tensor:
     result = Tensor(value_of(x))
     at = to_axis(axis, result.ndim)
-    if n < 0:
+    if to_int(n, "the order of a difference") < 0:
         raise ShapeError(f"the order of a difference cannot be {n}")
     edge = [1 if i == at else size for i, size in enumerate(result.shape)]
     parts = map(Tensor, promoted(*(part for part in (prepend, result, append) if part is not None)))

@@ -49,7 +49,7 @@ def dropout(
 
     Each use advances `state`, such as `Variable(seed)`. By default the process shares one.
     """
-    if isinstance(rate, bool) or rate is None or not 0 <= rate <= 1:
+    if isinstance(rate, (bool, str)) or rate is None or not 0 <= rate <= 1:
         raise KilnError(f"the rate of dropout must be from 0 to 1, not {rate}")
     state = _shared_state if state is None else state
     if not isinstance(state, Variable) or (state.dtype, state.shape) != (I64, ()):

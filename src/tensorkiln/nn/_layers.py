@@ -14,7 +14,7 @@ from tensorkiln.ir.types import BOOL, F32, INTEGERS
 from tensorkiln.ops import quantized
 from tensorkiln.tracing.context import builder, contents
 from tensorkiln.tracing.operands import common_dtype, promoted, value_of
-from tensorkiln.tracing.sizes import Size, to_axes, to_axis, to_dim, to_size
+from tensorkiln.tracing.sizes import Size, to_axes, to_axis, to_dim, to_int, to_size
 from tensorkiln.tracing.tensor import Tensor
 from tensorkiln.tracing.variables import Variable
 
@@ -42,6 +42,12 @@ def _norm_axes(x: Value, scale: Any, axis: int | Sequence[int]) -> list[int]:
     return sorted(to_axes(axis, x.rank))
 
 
+def _epsilon(given: Any) -> float:
+    if given is None or isinstance(given, str) or not float(given) >= 0:
+        raise KilnError(f"epsilon must be a number of at least 0, not {given!r}")
+    return float(given)
+
+
 def _channel_axis(x: Value, channels_last: bool) -> int:
     if x.rank < 2:
         raise ShapeError(f"{x.type} needs a batch axis and channels: add one with None")
@@ -61,7 +67,7 @@ def layer_norm(
     axes = _norm_axes(value, scale, axis)
     parameters = _parameter(value, scale, 1, axes), _parameter(value, bias, 0, axes)
     b = builder()
-    return Tensor(b.emit(ops.layer_norm, value, *parameters, axes=axes, epsilon=float(epsilon)))
+    return Tensor(b.emit(ops.layer_norm, value, *parameters, axes=axes, epsilon=_epsilon(epsilon)))
 
 
 def rms_norm(
@@ -70,7 +76,7 @@ def rms_norm(
     (value,) = promoted(x, floating=True)
     axes = _norm_axes(value, scale, axis)
     factor = _parameter(value, scale, 1, axes)
-    return Tensor(builder().emit(ops.rms_norm, value, factor, axes=axes, epsilon=float(epsilon)))
+    return Tensor(builder().emit(ops.rms_norm, value, factor, axes=axes, epsilon=_epsilon(epsilon)))
 
 
 def group_norm(
@@ -85,7 +91,7 @@ def group_norm(
     """With as many groups as channels, it is instance norm."""
     b, (value,) = builder(), promoted(x, floating=True)
     at = _channel_axis(value, channels_last)
-    if groups < 1 or dims.differ(value.shape[at] % groups, 0):
+    if to_int(groups, "groups") < 1 or dims.differ(value.shape[at] % groups, 0):
         raise ShapeError(f"{value.shape[at]} channels cannot be split into {groups} groups")
 
     def split(v: Value) -> Value:
@@ -94,7 +100,7 @@ def group_norm(
 
     operands = value, _parameter(value, scale, 1, [at]), _parameter(value, bias, 0, [at])
     axes = [axis for axis in range(1, value.rank + 1) if axis != at]
-    y = b.emit(ops.layer_norm, *map(split, operands), axes=axes, epsilon=float(epsilon))
+    y = b.emit(ops.layer_norm, *map(split, operands), axes=axes, epsilon=_epsilon(epsilon))
     return Tensor(b.reshape(y, value.shape))
 
 
@@ -114,12 +120,18 @@ def batch_norm(
     them by `momentum`. Those are then variables, or None."""
     b, (value,) = builder(), promoted(x, floating=True)
     at = _channel_axis(value, channels_last)
-    parameters = _parameter(value, scale, 1, [at]), _parameter(value, bias, 0, [at])
     if not training:
         if mean is None or variance is None:
             raise KilnError("batch_norm needs a mean and a variance, unless training=True")
-        fixed = _parameter(value, mean, 0, [at]), _parameter(value, variance, 1, [at])
-        return Tensor(b.emit(ops.batch_norm, value, *parameters, *fixed, epsilon=float(epsilon)))
+        # Beside sixteen-bit floats, statistics are kept in float32 because they may not fit.
+        wide = value if common_dtype([mean, variance]) == value.dtype else b.widen(value)
+        given = (scale, 1), (bias, 0), (mean, 0), (variance, 1)
+        fixed = [_parameter(wide, item, default, [at]) for item, default in given]
+        y = b.emit(ops.batch_norm, wide, *fixed, epsilon=_epsilon(epsilon))
+        return Tensor(b.cast(y, value.dtype))
+    if momentum is None:
+        raise KilnError("momentum must be a number: for a plain average, give 1 / steps")
+    parameters = _parameter(value, scale, 1, [at]), _parameter(value, bias, 0, [at])
     if not all(running is None or isinstance(running, Variable) for running in (mean, variance)):
         raise KilnError("in training, batch_norm updates mean and variance: give variables or None")
     axes = [axis for axis in range(value.rank) if axis != at]
@@ -135,7 +147,7 @@ def batch_norm(
     for running, seen in ((mean, centre), (variance, unbiased)):
         if running is not None:
             running.assign_add(momentum * (Tensor(b.reshape(seen, [seen.size])) - running))
-    return Tensor(b.emit(ops.layer_norm, value, *parameters, axes=axes, epsilon=float(epsilon)))
+    return Tensor(b.emit(ops.layer_norm, value, *parameters, axes=axes, epsilon=_epsilon(epsilon)))
 
 
 def attention(
@@ -220,5 +232,5 @@ def fake_quant(
     least, most = map(contents, ends)
     if least is not None and most is not None and (least > most).any():
         raise KilnError("the low end of fake_quant's range is above the high one")
-    options = {"bits": bits, "narrow_range": bool(narrow_range)}
+    options = {"bits": to_int(bits, "bits"), "narrow_range": bool(narrow_range)}
     return Tensor(builder().emit(quantized.fake_quant, value, *ends, **options))

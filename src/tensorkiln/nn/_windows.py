@@ -12,7 +12,7 @@ from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops.resizing import Method
 from tensorkiln.tracing.context import builder
 from tensorkiln.tracing.operands import promoted, value_of
-from tensorkiln.tracing.sizes import to_dim, to_int
+from tensorkiln.tracing.sizes import is_several, to_dim, to_int
 from tensorkiln.tracing.tensor import Tensor
 
 Sizes: TypeAlias = int | Sequence[int]
@@ -29,8 +29,7 @@ def _spatial(x: Value, channels_last: bool) -> Sequence[Dim]:
 
 
 def _each(what: str, given: Any, count: int) -> list[Any]:
-    several = isinstance(given, (list, tuple)) or getattr(given, "ndim", 0) > 0
-    items = list(given) if several else [given] * count
+    items = list(given) if is_several(given) else [given] * count
     if len(items) != count:
         raise ShapeError(
             f"{what} is {given}: give one for all {count} spatial axes, or one for each"
@@ -116,6 +115,7 @@ def conv(
     )
     pads = _pads(padding, _to_cover(sizes, _spans(filters.shape[2:], dilations), strides))
     geometry: dict[str, Any] = {"strides": strides, "dilations": dilations, "pads": pads}
+    groups = to_int(groups, "groups")
     y = builder().conv(value, filters, groups=groups, channels_last=channels_last, **geometry)
     return _biased(_fitting(value, y, channels_last), bias, channels_last)
 
@@ -147,9 +147,12 @@ def conv_transpose(
         ]
     pads = [(low, high - e) for (low, high), e in zip(_pads(padding, excess), extras, strict=True)]
     geometry: dict[str, Any] = {"strides": strides, "dilations": dilations, "pads": pads}
-    y = builder().emit(
-        ops.conv_transpose, value, filters, groups=groups, channels_last=channels_last, **geometry
-    )
+    b, shape, at = builder(), list(value.shape), -1 if channels_last else 1
+    if not dims.differ(shape[at], filters.shape[0]):
+        shape[at] = filters.shape[0]
+        value = b.conform(value, shape)
+    geometry |= {"groups": to_int(groups, "groups"), "channels_last": channels_last}
+    y = b.emit(ops.conv_transpose, value, filters, **geometry)
     return _biased(y, bias, channels_last)
 
 
@@ -166,7 +169,7 @@ def _pooling(
         _sizes("window", window, len(sizes)),
         _steps("dilation", dilation, len(sizes)),
     )
-    strides = _steps("stride", window if stride is None else stride, len(sizes))
+    strides = _steps(*(("window", window) if stride is None else ("stride", stride)), len(sizes))
     spans = _spans(windows, dilations)
     asked, pads = _pads(padding, _to_cover(sizes, spans, strides)), []
     for size, span, step, (low, high) in zip(sizes, spans, strides, asked, strict=True):
@@ -226,7 +229,10 @@ def resize(
     antialias: bool = False,
     channels_last: bool = False,
 ) -> Tensor:
-    """PyTorch's `interpolate`, in the modes "nearest", "linear" and "cubic"."""
+    """PyTorch's `interpolate`, in the modes "nearest", "linear" and "cubic".
+
+    The nearest pixel is found exactly, where PyTorch's float32 may round to the one before.
+    """
     if mode not in ("nearest", "linear", "cubic"):
         raise KilnError(f"mode is 'nearest', 'linear' or 'cubic', not {mode!r}")
     if mode == "nearest" and (align_corners or antialias):

@@ -136,6 +136,8 @@ class Places:
         self._tensor, self._key = tensor, key
 
     def __getitem__(self, key: Any) -> Places:
+        if self._key is not Ellipsis:
+            raise ShapeError("at takes one index: write x.at[i, j] for x.at[i][j]")
         return Places(self._tensor, key)
 
     def set(self, values: Any) -> Tensor:

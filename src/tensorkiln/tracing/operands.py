@@ -55,7 +55,16 @@ def common_dtype(operands: Sequence[Any]) -> DType:
 
 
 def _own_dtype(x: Any) -> DType:
-    return I64 if isinstance(x, Size) or type(x) is int else to_dtype(np.asarray(x).dtype)
+    return I64 if isinstance(x, Size) or type(x) is int else to_dtype(_in_numpy(x).dtype)
+
+
+def _in_numpy(x: Any) -> Array:
+    try:
+        return np.asarray(x)
+    except ValueError:
+        if not isinstance(x, (list, tuple)):
+            raise
+        raise ShapeError(f"{users_line()}: the rows of a list differ in length: pad them") from None
 
 
 def is_symbolic(x: Any) -> bool:
@@ -89,7 +98,7 @@ def value_of(x: Any, dtype: DType | None = None) -> Value:
 
 def _as_array(x: Any, dtype: DType) -> Array:
     """A copy. As NumPy does for Python's integers, it refuses those that do not fit."""
-    given = np.asarray(x)
+    given = _in_numpy(x)
     whole = given.dtype in INTEGERS
     if given.dtype.kind in ("fO" if dtype in INTEGERS else "O") and type(x) in (int, list, tuple):
         # NumPy makes floats or objects of integers that no one dtype holds.

@@ -33,8 +33,10 @@ def _arithmetic(function: Callable[[Dim, Dim], Dim], *, swapped: bool = False) -
     def method(self: Size, other: Any) -> Any:
         if not isinstance(other, (Size, int, np.integer)):
             return _as_tensor(function, swapped=swapped)(self, other)
-        sides = self._dim, to_dim(other)
-        return to_size(function(*sides[:: -1 if swapped else 1]))
+        left, right = (self._dim, to_dim(other))[:: -1 if swapped else 1]
+        if function in (operator.floordiv, operator.mod) and right == 0:
+            raise ShapeError(f"the size {left} cannot be divided by zero")
+        return to_size(function(left, right))
 
     return method
 
@@ -126,10 +128,13 @@ def to_int(given: Any, what: str) -> int:
         raise ShapeError(f"{what} is an integer, not {given!r}") from None
 
 
+def is_several(given: Any) -> bool:
+    return isinstance(given, (tuple, list, range)) or getattr(given, "ndim", 0) > 0
+
+
 def as_list(given: Any) -> list[Any]:
     """The items of a sequence or a vector, or else the one that is given."""
-    several = isinstance(given, (tuple, list, range)) or getattr(given, "ndim", 0) > 0
-    return list(given) if several else [given]
+    return list(given) if is_several(given) else [given]
 
 
 def to_shape(shape: Any) -> list[Dim]:

@@ -121,12 +121,24 @@ class GradientTape:
         for x, weight in zip(targets, weights, strict=True):
             if x.dtype in FLOATS:
                 value, seed = value_of(x), value_of(1 if weight is None else weight, x.dtype)
+                if value not in self._watched and self._is_hidden(b, x):
+                    raise KilnError(
+                        f"{users_line()}: the target is computed inside a branch or loop, where a "
+                        "tape from outside sees no single op: make a tape there, or return the "
+                        "target first"
+                    )
                 try:
                     seed = b.broadcast(seed, value.shape)
                 except ShapeError as error:
                     raise ShapeError(f"{error}: give upstream the shape of the target") from None
                 seeds[value] = total(b, [seeds.get(value), seed])
         return seeds
+
+    def _is_hidden(self, b: Recorder, x: Tensor) -> bool:
+        """Whether it is of a region that began while this tape was open, and has not ended."""
+        if self not in b.tapes or self._region not in b.open_regions:
+            return False
+        return x._region in b.open_regions[b.open_regions.index(self._region) + 1 :]
 
     def _watches(self, x: Tensor) -> bool:
         if isinstance(x, Variable):

@@ -14,6 +14,7 @@ from tensorkiln.errors import KilnError, ShapeError
 from tensorkiln.ir import Array, Dim, DType, OpKind, Region, Value
 from tensorkiln.ir.traverse import free_symbols
 from tensorkiln.ir.types import BOOL, F64, FLOATS, INTEGERS, U8, U64
+from tensorkiln.ops import derivatives
 from tensorkiln.tracing.context import Recorder, Trace, builder, contents, hold, users_line
 from tensorkiln.tracing.dtypes import holds, is_narrow, to_dtype
 from tensorkiln.tracing.operands import (
@@ -99,15 +100,24 @@ def _truncated_division(a: Any, b: Any) -> tuple[Value, Value, Value, Value]:
 def remainder(a: Any, b: Any, /) -> Tensor:
     """Has the sign of `b`, as in Python."""
     build, (_, y, rest, wraps) = builder(), _truncated_division(a, b)
+    if y.dtype in FLOATS:
+        # A zero takes that sign too. Subtracting a difference of nothing keeps its slope of one.
+        zero = build.select(build.less(y, 0), build.tensor(-0.0, y.dtype), 0)
+        nothing = build.sub(build.emit(derivatives.stop_gradient, rest), rest)
+        rest = build.select(build.equal(rest, 0), build.sub(zero, nothing), rest)
     return Tensor(build.select(wraps, build.add(rest, y), rest))
 
 
 def floor_divide(a: Any, b: Any, /) -> Tensor:
     build, (x, y, rest, wraps) = builder(), _truncated_division(a, b)
     whole = build.div(build.sub(x, rest), y)
-    if x.dtype in FLOATS:
-        whole = build.select(build.equal(y, 0), build.div(x, y), build.emit(ops.round_, whole))
-    return Tensor(build.sub(whole, build.cast(wraps, x.dtype)))
+    if x.dtype not in FLOATS:
+        return Tensor(build.sub(whole, build.cast(wraps, x.dtype)))
+    whole = build.sub(build.emit(ops.round_, whole), build.cast(wraps, x.dtype))
+    # A quotient that rounds down to zero was positive. One with a zero in it needs no rounding.
+    whole = build.select(build.equal(whole, 0), 0, whole)
+    exact = build.or_(build.equal(x, 0), build.equal(y, 0))
+    return Tensor(build.select(exact, build.div(x, y), whole))
 
 
 def power(a: Any, b: Any, /) -> Tensor:
