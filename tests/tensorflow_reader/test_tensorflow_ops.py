@@ -755,6 +755,14 @@ def test_fake_quant_rounds_ties_up_once_it_is_integers(backend):
     assert_agree(tk.compile(graph, backend=backend, threads=1)(ties), rounded(ties), 0)
 
 
+def test_the_place_of_a_pooled_nan_is_in_the_image():
+    x = np.float32([np.nan, 1, -np.inf, -np.inf, -np.inf, 2, np.nan]).reshape(1, 1, 7, 1)
+    pool = traced(lambda x: tf.nn.max_pool_with_argmax(x, 3, 1, "SAME"), [x])
+    largest, places = tk.compile(pool, backend="reference")(x)
+    assert places.ravel().tolist() == [0, 0, 1, 2, 5, 6, 6]
+    np.testing.assert_array_equal(largest, x.take(places))
+
+
 def test_random_numbers_have_their_distributions():
     def draws():
         chances = tf.math.log([[0.1, 0.6, 0.3]])

@@ -186,8 +186,9 @@ def max_pool_with_places(node: Node, b: Builder, x: Value) -> list[Value]:
     largest, ones = pool(node, b, x), [1] * 4
     shape = x.shape if node["include_batch_in_index"] else (1, *x.shape[1:])
     places = _taps(node, b.reshape(b.iota(dims.product(shape)), shape), node["ksize"], ones, -1)
-    taps = _taps(node, x, node["ksize"], ones, math.nan)
+    taps = _taps(node, x, node["ksize"], ones, -math.inf)
     found = places[-1]
     for tap, place in zip(reversed(taps), reversed(places), strict=True):
-        found = b.select(b.equal(tap, largest), place, found)
+        is_largest = b.or_(b.equal(tap, largest), b.is_nan(tap))
+        found = b.select(b.and_(is_largest, b.less_equal(0, place)), place, found)
     return [largest, b.cast(found, node["Targmax"])]
