@@ -209,6 +209,26 @@ def test_random_numbers_have_their_distributions(tmp_path):
         assert abs(normal.mean()) < 0.15 and abs(normal.std() - 1) < 0.15
 
 
+@fixed_and_symbolic(("n",), ())
+def test_a_quotient_that_is_rounded_or_compared_is_exact(shapes, check):
+    def build(b, x, y):
+        mean = b.mean(b.broadcast(b.unsqueeze(b.floor(b.div(x, y)), [1]), [x.size, 41]), [1])
+        return [b.floor(b.div(x, 41)), b.less(b.div(x, y), 1), b.cast(mean, np.dtype("int32"))]
+
+    arrays = np.float32([41, 82]), np.array(41, "float32")
+    found = run(check(build, *arrays, shapes=shapes), arrays)
+    assert [x.tolist() for x in found] == [[1, 2], [False, False], [1, 2]]
+
+
+def test_a_scatter_sums_halves_in_float32(check):
+    def build(b, x, places, ones):
+        return [b.scatter_nd(x, places, ones, "sum")]
+
+    half = ml_dtypes.bfloat16
+    arrays = np.zeros(2, half), np.zeros((1024, 1), "int32"), np.ones(1024, half)
+    assert run(check(build, *arrays), arrays)[0].tolist() == [1024, 0]
+
+
 def test_constants_are_exact(check):
     rng = np.random.default_rng(0)
     dtypes = ["f2", "f4", "f8", "i1", "i8", "u8", ml_dtypes.bfloat16]

@@ -1,1 +1,1 @@
-"""The back end that hands a graph to XLA, through JAX. Importing a module here imports JAX."""
+"""The back end that hands a graph to XLA. Every module here but `quotients` imports JAX."""

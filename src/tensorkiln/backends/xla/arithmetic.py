@@ -11,9 +11,8 @@ from jax import lax, numpy as jnp
 from tensorkiln import ops
 from tensorkiln.backends.xla.lowering import Lowering, Tracer, rule, widened
 from tensorkiln.errors import division_error
-from tensorkiln.ir import Op, OpKind, Region, TensorType, Value
+from tensorkiln.ir import Op, OpKind, TensorType
 from tensorkiln.ir.types import BF16, BOOL, F32, FLOATS, HALVES, U8
-from tensorkiln.ops.folding import MOVES
 from tensorkiln.ops.reduction import identity, window_counts
 
 
@@ -65,24 +64,6 @@ _CUMULATIVE = {"sum": lax.cumsum, "prod": lax.cumprod, "max": lax.cummax, "min":
 @rule(*ELEMENTWISE)
 def elementwise(low: Lowering, op: Op, *operands: Tracer) -> Tracer:
     return ELEMENTWISE[op.kind](*map(widened, operands))
-
-
-_STEPS = (ops.floor, ops.ceil, ops.round_, ops.equal, ops.not_equal, ops.less, ops.less_equal)
-
-
-def mark_exact_divisions(body: Region) -> None:
-    """XLA multiplies by the reciprocal of a divisor that stretches, so `floor(41 / 41)` is zero.
-
-    That is forbidden where a quotient goes on to be rounded or compared.
-    """
-    stepped = set[Value]()
-    for op in reversed(list(body.walk())):
-        steps = op.kind in _STEPS or (op.kind is ops.cast and op.dtype not in FLOATS)
-        passes_on = op.kind.elementwise or op.kind in MOVES
-        if steps or (passes_on and op.result in stepped):
-            stepped.update(x for x in op.operands if x.dtype in FLOATS)
-            if op.kind is ops.div:
-                op.attrs = {**op.attrs, "exact": True}
 
 
 @rule(ops.div, ops.rem)

@@ -8,11 +8,12 @@ from typing import Any
 from tensorkiln import ops, progress
 from tensorkiln.backends.host import HostModule, HostPlan, NativeCluster, describe, native_call
 from tensorkiln.backends.signature import Signature
-from tensorkiln.backends.xla.arithmetic import mark_exact_divisions, window_first_conv
+from tensorkiln.backends.xla.arithmetic import window_first_conv
 from tensorkiln.backends.xla.callbacks import CALLBACKS
 from tensorkiln.backends.xla.executable import Resident, XlaCode, XlaPlan
 from tensorkiln.backends.xla.lowering import RULES
 from tensorkiln.backends.xla.places import Placement, check_devices, replica_devices
+from tensorkiln.backends.xla.quotients import mark_exact_divisions
 from tensorkiln.distributed import replicas
 from tensorkiln.distributed.channels import number_channels
 from tensorkiln.interpret import Interpreter

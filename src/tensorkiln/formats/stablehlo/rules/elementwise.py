@@ -59,7 +59,7 @@ SAME: dict[str, OpKind] = {
     "chlo.sinh": ops.sinh,
 }
 _ON_BOOLS = {ops.add: ops.or_, ops.mul: ops.and_}
-_COMPARISONS = {"EQ": ops.equal, "NE": ops.not_equal, "LT": ops.less, "LE": ops.less_equal}
+COMPARISONS = {"EQ": ops.equal, "NE": ops.not_equal, "LT": ops.less, "LE": ops.less_equal}
 _MIRRORED = {"GT": "LT", "GE": "LE"}
 
 
@@ -116,8 +116,8 @@ def compare(node: Node, b: Importer, x: Value, y: Value) -> Value:
     if node.attrs.get("compare_type") == "TOTALORDER":
         x, y = total_order(b, x), total_order(b, y)
     if direction in _MIRRORED:
-        return b.apply(_COMPARISONS[_MIRRORED[direction]], y, x)
-    result = b.apply(_COMPARISONS[direction], x, y)
+        return b.apply(COMPARISONS[_MIRRORED[direction]], y, x)
+    result = b.apply(COMPARISONS[direction], x, y)
     left, right = b.size_in(x), b.size_in(y)
     if direction == "EQ" and left is not None and right is not None:
         b.equalities[result] = left, right

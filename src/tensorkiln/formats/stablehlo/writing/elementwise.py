@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln import ops
-from tensorkiln.formats.stablehlo.rules.elementwise import SAME
+from tensorkiln.formats.stablehlo.rules.elementwise import COMPARISONS, SAME
 from tensorkiln.formats.stablehlo.writing.text import Tensor, is_fixed
 from tensorkiln.formats.stablehlo.writing.writer import Writer, expansion, form
 from tensorkiln.ir import Op, Region, Value
@@ -11,14 +11,13 @@ from tensorkiln.ops import Builder
 from tensorkiln.passes.xla_faults import BITWISE, bitwise_as_unsigned
 
 _NAMES = {kind: name for name, kind in SAME.items()} | {
-    ops.div: "divide",
     ops.rem: "remainder",
     ops.sign: "sign",
     ops.select: "select",
     ops.cast: "convert",
     ops.bitcast: "bitcast_convert",
 }
-_DIRECTIONS = {ops.equal: "EQ", ops.not_equal: "NE", ops.less: "LT", ops.less_equal: "LE"}
+_DIRECTIONS = {kind: direction for direction, kind in COMPARISONS.items()}
 
 
 def _stretched(op: Op, w: Writer, operands: tuple[Tensor, ...]) -> list[Tensor]:
@@ -28,6 +27,14 @@ def _stretched(op: Op, w: Writer, operands: tuple[Tensor, ...]) -> list[Tensor]:
 @form(*_NAMES)
 def same(op: Op, w: Writer, *operands: Tensor) -> Tensor:
     return w.op(_NAMES[op.kind], op.result, *_stretched(op, w, operands))
+
+
+@form(ops.div)
+def divide(op: Op, w: Writer, *operands: Tensor) -> Tensor:
+    x, y = _stretched(op, w, operands)
+    if op.result in w.stepped:
+        y = w.same("optimization_barrier", y)
+    return w.op("divide", op.result, x, y)
 
 
 @form(*_DIRECTIONS)

@@ -30,12 +30,13 @@ def combiner(w: Writer, combine: str, dtype: DType) -> Body:
     return w.region([TensorType(dtype, ())] * 2, _combining(w, combine), closed=True)
 
 
-@expansion(ops.reduce, ops.cumulative, ops.reduce_window)
+@expansion(ops.reduce, ops.cumulative, ops.reduce_window, ops.scatter_nd)
 def widened(op: Op, b: Builder) -> Value | None:
-    (x,) = op.operands
-    if x.dtype not in HALVES or op.combine in ("max", "min"):
+    """XLA may round at each term, so that a sum of ones in bfloat16 stops at 256."""
+    dtype = op.result.dtype
+    if dtype not in HALVES or op.combine not in ("sum", "prod"):
         return None
-    return b.cast(b.emit(op.kind, b.widen(x), **op.attrs), x.dtype)
+    return b.cast(b.emit(op.kind, *map(b.widen, op.operands), **op.attrs), dtype)
 
 
 def _without_axes(op: Op, x: Tensor) -> tuple[Dim, ...]:

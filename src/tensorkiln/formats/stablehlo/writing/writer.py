@@ -11,12 +11,13 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from tensorkiln.backends.xla.quotients import find_stepped
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.stablehlo.writing import text
 from tensorkiln.formats.stablehlo.writing.text import Tensor, is_fixed, member, sizes
 from tensorkiln.ir import Array, Dim, DType, Op, OpKind, Region, Shape, TensorType, Value, dims
 from tensorkiln.ir.traverse import remove_dead_ops
-from tensorkiln.ir.types import BOOL, I32, I64
+from tensorkiln.ir.types import BOOL, FLOATS, I32, I64
 from tensorkiln.ops import Builder
 from tensorkiln.ops.emitter import Assumption
 
@@ -60,6 +61,7 @@ class Writer:
         # The ops that read a size from data, which XLA cannot compile if it reaches a shape.
         self.data_sizes: dict[dims.Symbol, str] = {}
         self.uncompilable: dict[str, None] = {}
+        self.stepped: set[Value] = set()
         # How many branches enclose the op that is being written.
         self.branches = 0
         self._numbers = itertools.count()
@@ -255,6 +257,7 @@ class Writer:
         So of a nested region's checks, only those are kept that valid inputs may fail.
         """
         self.tensors.update(zip(region.params, arguments, strict=True))
+        find_stepped(region, self.stepped)
         later = {symbol for op in region.ops for symbol in op.defines} | self.data_sizes.keys()
         for left, right, message in region.checks:
             if (top or isinstance(message, Assumption)) and not later & dims.symbols(left, right):
@@ -306,6 +309,8 @@ class Writer:
             return results
         b.region.results = [made] if isinstance(made, Value) else list(made)
         remove_dead_ops(b.region)
+        if not self.stepped.isdisjoint(op.results):
+            self.stepped.update(x for x in b.region.results if x.dtype in FLOATS)
         pairs = zip(self.write(b.region, [], top=top), op.results, strict=True)
         results = [
             x._replace(shape=y.shape)
