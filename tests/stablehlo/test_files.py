@@ -72,6 +72,15 @@ def test_unused_arguments_stay_inputs(jax):
     assert_agree(run(tk.load(export, outputs=["arg0"]), arrays), arrays[:1])
 
 
+def test_unused_arguments_have_the_types_of_used_ones(jax):
+    def load_with(dtype):
+        return tk.load(jax.export.export(jax.jit(lambda a, x: -x))(np.zeros(2, dtype), X))
+
+    assert load_with(jax.dtypes.float0).inputs[0].dtype == bool
+    with pytest.raises(tk.KilnError, match="'arg0' has the type complex64"):
+        load_with("complex64")
+
+
 def test_sizes_that_break_the_exports_rule_are_refused(jax):
     graph = tk.load(exported(lambda x: x.reshape(-1, 2), floats(4), sizes=("2 * b",)))
     assert run(graph, [floats(6)])[0].shape == (3, 2)
@@ -244,6 +253,27 @@ def test_ops_that_jax_does_not_emit_agree_with_xla(name, load):
     assert_agree(run(load(BY_HAND[name]), [X]), run_xla(BY_HAND[name], [X]))
 
 
+def test_a_complex_exponential_whose_magnitude_overflows(load):
+    z = "tensor<3xcomplex<f32>>"
+    text = f"""%z = stablehlo.complex %x, %y : {z}
+    %e = stablehlo.exponential %z : {z}
+    %0 = stablehlo.real %e : ({z}) -> {V}
+    %1 = stablehlo.imag %e : ({z}) -> {V}"""
+    text = main(text, V, V, params=f"%x: {V}, %y: {V}")
+    arrays = np.float32([[200, 89, 1], [0, 1, 2]])
+    np.testing.assert_allclose(run(load(text), arrays), run_xla(text, arrays), 1e-5)
+
+
+def test_a_bounded_size_may_only_shrink(load):
+    n, bounded = "tensor<i32>", "tensor<?x3xf32, #stablehlo.bounds<2, ?>>"
+    text = f"""%a = stablehlo.set_dimension_size %x, %n, dim = 0 : ({T}, {n}) -> {bounded}
+    %0 = stablehlo.set_dimension_size %a, %m, dim = 0 : ({bounded}, {n}) -> {bounded}"""
+    graph = load(main(text, bounded, params=f"%x: {T}, %n: {n}, %m: {n}"))
+    assert_agree(run(graph, [X, 2, 1]), [X[:1]])
+    with pytest.raises(tk.KilnError, match="can shrink, but not grow"):
+        run(graph, [X, 1, 2])
+
+
 def test_top_k_may_take_the_smallest(load):
     types = "tensor<2x2xf32>", "tensor<2x2xi32>"
     text = f"""%0, %1 = stablehlo.custom_call @mhlo.topk(%x)
@@ -287,6 +317,13 @@ def test_quantized_types(load):
     stored, rounded = run(load(main(text, out, T)), [x])
     assert rounded.tolist() == [[1, 2, -5], [0, 0, 1]]
     assert stored.tolist() == [[9, -5], [-1, 3]]
+
+
+def test_scales_that_mlir_prints_as_bits(load):
+    q = "tensor<2x!quant.uniform<i8:f64:0, {16777217.0:1, 33554433.0}>>"
+    text = f"%0 = stablehlo.uniform_dequantize %x : ({q}) -> tensor<2xf64>"
+    (found,) = run(load(main(text, "tensor<2xf64>", params=f"%x: {q}")), [np.int8([3, -1])])
+    assert found.tolist() == [2 * 16777217, -33554433]
 
 
 def test_bodies_on_quantized_types(load):

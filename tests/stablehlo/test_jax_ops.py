@@ -133,7 +133,8 @@ def reductions(jax, jnp, lax, x, ties, n):
 def windows(jax, jnp, lax, x):
     pads = [(0, 0), (2, -1), (-1, 1), (0, 0)]
     geometry = (1, 2, 3, 1), (1, 2, 1, 1), pads, (1, 2, 1, 1), (1, 1, 2, 1)
-    pools = [lax.reduce_window(x, *pair, *geometry) for pair in [(0.0, lax.add), (0.5, lax.max)]]
+    bodies = [(0.0, lax.add), (1.0, lax.add), (0.5, lax.max)]
+    pools = [lax.reduce_window(x, *pair, *geometry) for pair in bodies]
     general = lax.reduce_window(x, -np.inf, jnp.logaddexp, (1, 2, 3, 1), (1, 2, 1, 1), "SAME")
     runs = (
         lax.cumsum(x, 1, reverse=True),

@@ -13,7 +13,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.stablehlo.source import Declared, Grid, stored_dtype
-from tensorkiln.ir.types import Array
+from tensorkiln.ir.types import F64, Array, DType
 
 _RECORDS = {
     "#stablehlo.conv<": stablehlo.ConvDimensionNumbers,
@@ -41,7 +41,7 @@ def _element(text: str) -> Declared:
         return Declared(text)
     storage, low, high, expressed, axis, steps = match.groups()
     pairs = [item.partition(":") for item in steps.strip("{}").split(",")]
-    scales = np.array([float(scale) for scale, _, _ in pairs])
+    scales = np.array([_number(scale, F64) for scale, _, _ in pairs])
     zero_points = np.array([int(zero or 0) for _, _, zero in pairs])
     limits = None if low is None else (int(low), int(high))
     grid = Grid(expressed, scales, zero_points, None if axis is None else int(axis), limits)
@@ -85,13 +85,15 @@ def from_text(text: str, type: Declared) -> Array:
     body, dtype = text[start : text.index(">", start)], stored_dtype(type.element)
     if body.startswith('"0x'):
         return _from_bytes(bytes.fromhex(body[3:-1]), type)
+    words = re.findall(r"[^][(),\s]+", body)
+    return _shaped(np.array([_number(word, dtype) for word in words], dtype), type)
 
-    def number(word: str) -> Any:
-        if word.startswith("0x"):
-            return np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype)
-        return np.array(int(word) if "int" in dtype.name else float(word), dtype)
 
-    return _shaped(np.array(list(map(number, re.findall(r"[^][(),\s]+", body))), dtype), type)
+def _number(word: str, dtype: DType) -> Array:
+    """MLIR prints the bits of a float for which it has no decimal form."""
+    if word.strip().startswith("0x"):
+        return np.array(int(word, 16), f"u{dtype.itemsize}").view(dtype)
+    return np.array(int(word) if "int" in dtype.name else float(word), dtype)
 
 
 def from_resource(text: str, type: Declared, module_text: Callable[[], str]) -> Array:

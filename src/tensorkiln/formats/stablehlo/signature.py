@@ -9,8 +9,9 @@ import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.reading import unique_name
-from tensorkiln.formats.stablehlo.source import Declared, Function, SourceModule
+from tensorkiln.formats.stablehlo.source import ELEMENTS, Declared, Function, SourceModule
 from tensorkiln.ir import Array, DType
+from tensorkiln.ir.types import BOOL
 
 NAME, SIZES = "tensorkiln.name", "tensorkiln.sizes"
 _NAME_KEYS = (NAME, "jax.arg_info", "jax.result_info", "tf_saved_model.index_path")
@@ -39,11 +40,15 @@ def entry(source: SourceModule, signature: str | None) -> Function:
 
 def end(name: str, value: int, type: Declared) -> End:
     if type.is_complex or type.is_narrow or type.element.startswith("tuple"):
-        raise UnsupportedError(
-            f"'{name}' has the type {type.element}, which no input or output may have: "
-            "export the function with real tensors of at least eight bits at its ends"
-        )
+        raise _not_at_an_end(name, type.element)
     return End(name, value, type.dtype, type.shape)
+
+
+def _not_at_an_end(name: str, type: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"'{name}' has the type {type}, which no input or output may have: export the function "
+        "with bools, integers of at least 8 bits or floats of at least 16 at its ends"
+    )
 
 
 def fixed_params(function: Function, platform: int) -> dict[int, Array | None]:
@@ -94,7 +99,11 @@ def _unused(position: int, aval: Any) -> End:
 
     if jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key):
         aval = jax.eval_shape(jax.random.key_data, aval)
-    return End(f"arg{position}", -1 - position, aval.dtype, tuple(aval.shape))
+    # JAX lowers the empty tangent of an integer as a bool.
+    name, dtype = f"arg{position}", BOOL if aval.dtype == jax.dtypes.float0 else aval.dtype
+    if dtype not in ELEMENTS:
+        raise _not_at_an_end(name, dtype.name)
+    return End(name, -1 - position, dtype, tuple(aval.shape))
 
 
 def _name(attrs: dict[str, Any], default: str) -> str:

@@ -96,8 +96,13 @@ def magnitude(node: Node, b: Importer, z: Complex) -> Value:
 
 @on_complex("exponential")
 def exponential(node: Node, b: Importer, z: Complex) -> Complex:
-    size = b.exp(z.real)
-    return Complex(*(b.mul(size, b.apply(kind, z.imaginary)) for kind in (ops.cos, ops.sin)))
+    """A part may be finite though the magnitude overflows: its root is then used twice."""
+    size, root = b.exp(z.real), b.exp(b.mul(z.real, 0.5))
+    real, imaginary = (
+        b.select(b.equal(size, math.inf), b.mul(b.mul(root, x), root), b.mul(size, x))
+        for x in (b.apply(kind, z.imaginary) for kind in (ops.cos, ops.sin))
+    )
+    return Complex(real, b.select(b.equal(z.imaginary, 0), z.imaginary, imaginary))
 
 
 @on_complex("log")

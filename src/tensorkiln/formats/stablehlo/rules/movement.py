@@ -62,8 +62,9 @@ def get_dimension_size(node: Node, b: Importer, x: Value | Complex) -> Value:
 
 @moves("set_dimension_size")
 def set_dimension_size(node: Node, b: Importer, x: Value, size: Value) -> Value:
-    axis = node["dimension"]
-    return b.slice_axis(x, axis, 0, dims.minimum(b.to_sizes(size, signed=False)[0], x.shape[axis]))
+    axis, (count,) = node["dimension"], b.to_sizes(size, signed=False)
+    b.require_at_least(x.shape[axis], count, f"axis {axis} of {x.type} can shrink, but not grow")
+    return b.slice_axis(x, axis, 0, count)
 
 
 @reads("shape.shape_of")

@@ -18,7 +18,7 @@ from tensorkiln.formats.stablehlo.rules.reductions import (
 from tensorkiln.formats.stablehlo.source import Block, Node
 from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import I64
-from tensorkiln.ops.reduction import window_counts
+from tensorkiln.ops.reduction import identity, window_counts
 
 Pads = list[tuple[Dim, Dim]]
 
@@ -79,28 +79,33 @@ def _windowed(
     geometry: _Geometry,
     spacing: Sequence[int],
 ) -> list[Value]:
-    gaps = [step - 1 for step in spacing]
-    inputs = [spaced(b, x, gaps, start) for x, start in zip(inputs, starts, strict=True)]
-    combine, (x, *_) = combiner(body), inputs
-    neutral = combine is not None and is_identity(b, combine, starts[0])
-    if not x.rank:
+    if not inputs[0].rank:
         return b.each(body, *starts, *inputs)
-    if (found := _cumulative_axis(x, geometry)) and (neutral or isinstance(x.size, int)):
-        axis, backwards = found
-        if not neutral:
-            return b.each(body, *starts, *_running(b, body, inputs, axis, backwards))
-        flips = [axis] * backwards
-        result = b.emit(ops.cumulative, flipped(b, x, flips), combine=combine, axis=axis)
-        return [flipped(b, result, flips)]
-    if combine and neutral:
-        x, pads = without_cuts(b, x, geometry.pads, starts[0])
-        return [b.reduce_window(combine, x, *geometry._replace(pads=pads))]
+    gaps = [step - 1 for step in spacing]
+    if combine := combiner(body):
+        # As in XLA, the initial value counts once in each window, however much of it is padding.
+        result = _pooled(b, combine, inputs[0], geometry, gaps)
+        return [result] if is_identity(b, combine, starts[0]) else b.each(body, starts[0], result)
+    inputs = [spaced(b, x, gaps, start) for x, start in zip(inputs, starts, strict=True)]
+    x = inputs[0]
+    if (found := _cumulative_axis(x, geometry)) and isinstance(x.size, int):
+        return b.each(body, *starts, *_running(b, body, inputs, *found))
     inputs = [padded(b, x, geometry.pads, start) for x, start in zip(inputs, starts, strict=True)]
     geometry = geometry._replace(pads=[(0, 0)] * x.rank)
-    if combine:
-        return b.each(body, starts[0], b.reduce_window(combine, inputs[0], *geometry))
     taps = [_taps(b, x, geometry) for x in inputs]
     return reduced(b, body, taps, starts, range(1, 2 * x.rank, 2))
+
+
+def _pooled(b: Importer, combine: str, x: Value, geometry: _Geometry, gaps: Sequence[int]) -> Value:
+    neutral = b.constant(identity(combine, x.dtype), x.dtype)
+    x = spaced(b, x, gaps, neutral)
+    if found := _cumulative_axis(x, geometry):
+        axis, backwards = found
+        flips = [axis] * backwards
+        result = b.emit(ops.cumulative, flipped(b, x, flips), combine=combine, axis=axis)
+        return flipped(b, result, flips)
+    x, pads = without_cuts(b, x, geometry.pads, neutral)
+    return b.reduce_window(combine, x, *geometry._replace(pads=pads))
 
 
 def _cumulative_axis(x: Value, geometry: _Geometry) -> tuple[int, bool] | None:
