@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+from native_support import module_of, tensor
 from xla_support import assert_as_reference, assert_close, compiled, floats, normal, traced
 
 import tensorkiln as tk
-from tensorkiln import array as xp, nn, parallel
+from tensorkiln import array as xp, nn, ops, parallel
 
 W = normal(16, 8)
 
@@ -122,6 +123,23 @@ def test_a_fault_ends_a_loop_and_counts_only_where_it_is_reached():
         program(True, x, 0)
     with pytest.raises(tk.KilnError, match="index 5 is out of range"):
         program(True, x + 5, 1)
+
+
+def test_a_fault_in_one_step_of_a_scan_ends_the_loops_of_later_steps():
+    def build(b, table):
+        def step(index, start):
+            with b.nested() as body:
+                doubled = b.mul(b.parameter(start.type), 2)
+                body.results = [b.less(doubled, 8), doubled]
+            (grown,) = b.emit_all(ops.while_, b.less(start, 8), start, regions=[body])
+            # The index is out of range, and the zero that it leaves would double for ever.
+            return [b.gather(table, b.cast(grown, np.dtype("int64")), 0)]
+
+        return b.scan(table.size, [b.constant(1, table.dtype)], step)
+
+    program = compiled(tk.Graph(module_of(build, tensor(2))))
+    with pytest.raises(tk.KilnError, match="index 8 is out of range"):
+        program(floats(1, 0))
 
 
 def test_sizes_that_suit_only_one_branch():

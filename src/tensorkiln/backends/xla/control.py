@@ -17,7 +17,7 @@ from tensorkiln.ops.collectives import COLLECTIVES
 
 def _unless_failed(low: Lowering, op: Op, condition: Tracer) -> Tracer:
     """After a fault values are rubbish: a loop might never end, or replicas might part ways."""
-    if not low.sites:
+    if not low.sites and not low.scanning:
         return condition
     # Only around a collective do all replicas get here together.
     if low.replicas and any(x.kind in COLLECTIVES for region in op.regions for x in region.walk()):
@@ -69,6 +69,7 @@ def scan(low: Lowering, op: Op, *start: Tracer) -> list[Tracer]:
     def step(state: Any, number: Tracer) -> Any:
         carried, fault = state
         inner = low.inner(fault)
+        inner.scanning = True
         results = inner.run(op.regions[0], [number, *carried])
         return (_fitted(results[:count], carried), inner.fault), results[count:]
 

@@ -202,7 +202,7 @@ class XlaPlan:
         if "RESOURCE_EXHAUSTED" in str(error):
             return MemoryError(str(error))
         if self.shared:
-            return RunError(f"lost touch with another process, which may have died: {error}")
+            return processes.lost_touch(error)
         return RunError(f"XLA failed to run the model: {error}")
 
     def run(self, arrays: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -52,6 +52,8 @@ class Lowering:
         self.sites: list[Site] = []
         self.fault: Tracer = np.zeros(2, I64)
         self.replicas = 0
+        # A scan goes on after a fault, which may come from a site that is not traced yet.
+        self.scanning = False
 
     def inner(self, fault: Tracer) -> Lowering:
         """For a nested region, which JAX traces apart. It shares the values and the sites."""

@@ -64,6 +64,10 @@ def _keep_to_loopback() -> None:
         xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
 
 
+def lost_touch(error: Exception) -> RunError:
+    return RunError(f"lost touch with another process, which may have died: {error}")
+
+
 def gathered(array: Any) -> Array:
     if array.is_fully_addressable:
         return np.asarray(array)
@@ -82,7 +86,7 @@ def expect_same_program(region: Region, sizes: Mapping[Symbol, int]) -> None:
     try:
         digests = multihost_utils.process_allgather(np.frombuffer(digest.digest(), np.uint8))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        raise RunError(f"lost touch with another process, which may have died: {error}") from error
+        raise lost_touch(error) from error
     if others := [at for at, row in enumerate(digests) if row.tobytes() != digest.digest()]:
         raise KilnError(
             f"process {others[0]} is compiling another graph than process {jax.process_index()}, "
