@@ -151,6 +151,18 @@ def test_a_fault_on_one_replica_stops_all(backend):
         on(4, function, np.array([0, 0, 3, 0]), backend)
 
 
+@pytest.mark.parametrize("rows", [4, "rows"])
+def test_an_agreed_output_is_joined_only_if_it_has_the_rows(rows):
+    def function(x):
+        cube = xp.permute_dims(xp.reshape(x, (x.shape[0], 2, 2)), (0, 2, 1))
+        picked = xp.take(x, xp.asarray([0, 0, 1, 1]), axis=0)
+        return parallel.all_reduce((cube, xp.argmax(x, axis=0), xp.sum(x, axis=0), picked))
+
+    graph = tk.replicate(traced(function, normal(4, 4), x=(rows, 4)), 2)
+    found = compiled(graph, "reference")(normal(8, 4))
+    assert [x.shape for x in found] == [(8, 2, 2), (4,), (4,), (4, 4)]
+
+
 def test_collectives_need_equal_shares():
     with pytest.raises(tk.KilnError, match="same number of rows"):
         on(4, parallel.all_reduce, normal(6))

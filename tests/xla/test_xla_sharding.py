@@ -137,7 +137,9 @@ def test_dequantize_sinks_below_the_mark():
     assert first < transformer()[1] / 8
 
 
-@pytest.mark.parametrize("mesh", [0, (2, 0), (), {"a": 1.5}, {1: 2}, "4", None, 2**40, True])
+@pytest.mark.parametrize(
+    "mesh", [0, (2, 0), (), {"a": 1.5}, {1: 2}, "4", None, 2**40, True, np.array(2)]
+)
 def test_a_bad_mesh(mesh):
     with pytest.raises(tk.KilnError, match="is not a mesh"):
         tk.shard(traced(xp.negative, GRID), mesh)
@@ -155,6 +157,7 @@ def test_a_bad_mesh(mesh):
         (("a", "a"), "used once"),
         (("c",), "named axes are"),
         (("a", None, None), "only 2 axes"),
+        ([np.array([1, 2])], "named axes are"),
         (1.5, "give None"),
     ],
 )

@@ -252,9 +252,18 @@ def _has_rows(value: Value, inputs: Sequence[Value]) -> bool:
         x = waiting.pop()
         if x in inputs:
             return True
-        if x.op and x not in seen and x.op.kind is not ops.transpose:
+        if x.op and x not in seen:
             seen.add(x)
-            operands = x.op.operands[:1] if x.op.kind is ops.matmul else x.op.operands
-            summed = 0 in x.op.attrs.get("axes", ()) and x.op.kind in (ops.reduce, ops.mean)
-            waiting += [y for y in operands if y.shape[:1] == x.shape[:1] and not summed]
+            tensors = (y for y in _leading(x.op) if isinstance(y.type, TensorType))
+            waiting += [y for y in tensors if y.shape[:1] == x.shape[:1]]
     return False
+
+
+def _leading(op: Op) -> Sequence[Value]:
+    """The values whose first axis may become that of the op's result."""
+    reduces = "keepdims" in op.attrs and 0 in op.axes
+    if reduces or (op.kind is ops.transpose and op.perm[:1] != (0,)):
+        return []
+    if (op.kind is ops.gather and not op.axis) or (op.kind is ops.gather_nd and not op.batch_axes):
+        return op.operands[1:]
+    return op.operands[:1] if op.kind is ops.matmul else reads(op)

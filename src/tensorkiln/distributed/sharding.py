@@ -53,7 +53,9 @@ def is_whole_number(item: Any, least: int) -> bool:
 
 
 def are_whole_numbers(items: Any, least: int) -> bool:
-    listed = isinstance(items, (list, tuple, range, np.ndarray))
+    listed = isinstance(items, (list, tuple, range)) or (
+        isinstance(items, np.ndarray) and items.ndim == 1
+    )
     return listed and all(is_whole_number(item, least) for item in items)
 
 
@@ -130,9 +132,10 @@ class Mesh:
     def _named(self, spec: Sequence[Any], rank: int) -> tuple[Sequence[int], Sequence[int]]:
         if len(spec) > rank:
             raise KilnError(f"it has only {rank} axes")
-        groups = [item if isinstance(item, (list, tuple)) else [item] * bool(item) for item in spec]
+        groups = [x if isinstance(x, (list, tuple)) else [x] * (x is not None) for x in spec]
         used = [name for group in groups for name in group]
-        if any(name not in self.names or used.count(name) > 1 for name in used):
+        known = all(isinstance(name, str) and name in self.names for name in used)
+        if not known or len(set(used)) < len(used):
             raise KilnError(f"the mesh's named axes are {self.names}, and each can be used once")
         sizes = dict(zip(self.names, self.shape, strict=False))
         tiles = [math.prod(sizes[name] for name in group) for group in groups]

@@ -59,7 +59,7 @@ def _residents(program: Program) -> Iterator[tuple[str | None, Any]]:
 def shards(program: Program, name: str) -> dict[int, Array]:
     """What each of this process's devices holds of a weight or variable, by the device's number."""
     residents = dict(_residents(program))
-    if name not in residents:
+    if not isinstance(name, str) or name not in residents:
         some = quoted(list(filter(None, residents))[:8])
         raise KilnError(f"the program keeps no tensor {name!r} on a device: some are {some}")
     array, layout = residents[name]
