@@ -16,6 +16,7 @@ from tensorkiln.formats.stablehlo import idioms, parsing
 from tensorkiln.formats.stablehlo.importer import Importer
 from tensorkiln.formats.stablehlo.rules import (  # noqa: F401  (each enters its rules)
     algebra,
+    batch_norms,
     calls,
     complex_numbers,
     control,

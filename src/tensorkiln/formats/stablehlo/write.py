@@ -10,9 +10,11 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.stablehlo.signature import NAME, SIZES
 from tensorkiln.formats.stablehlo.writing import (  # noqa: F401  (each enters its forms)
     control,
+    dynamic,
     elementwise,
     indexing,
     movement,
+    products,
     reductions,
     text,
 )

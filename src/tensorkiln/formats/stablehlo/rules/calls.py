@@ -1,4 +1,4 @@
-"""Calls, tuples, tokens, and ops that only give hints to a compiler."""
+"""Calls, tuples, tokens, assertions, and ops that only give hints to a compiler."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from tensorkiln import ops
 from tensorkiln.formats.stablehlo.importer import Importer, reads
 from tensorkiln.formats.stablehlo.source import Node
-from tensorkiln.ir import Value
+from tensorkiln.ir import Value, dims
 
 
 @reads("func.call", "composite", form="anything")
@@ -54,3 +54,15 @@ def token(node: Node, b: Importer, *tokens: None) -> list[None]:
 @reads("replica_id", "partition_id")
 def device_number(node: Node, b: Importer) -> Value:
     return b.constant(0, node.dtype)
+
+
+@reads("@shape_assertion")
+def shape_assertion(node: Node, b: Importer, condition: Value, *shown: Value) -> list[Value]:
+    message = str(node.attrs.get("error_message", "")).partition(" Please see http")[0]
+    for position, value in enumerate(shown):
+        message = message.replace(f"{{{position}}}", str(b.size_in(value)))
+    holds: Any = b.to_sizes(condition)[0]
+    origin, b.origin = b.origin, None
+    b.require_equal(*b.equalities.get(condition, (dims.minimum(holds, 1), 1)), message)
+    b.origin = origin
+    return []

@@ -15,7 +15,7 @@ from tensorkiln.formats.common import arithmetic
 from tensorkiln.formats.stablehlo.importer import RULES, Importer, reads
 from tensorkiln.formats.stablehlo.rules.movement import placed
 from tensorkiln.formats.stablehlo.source import FORMULAS, Node
-from tensorkiln.ir import Dim, DType, OpKind, Value, dims
+from tensorkiln.ir import Dim, DType, OpKind, Value
 from tensorkiln.ir.types import BOOL, FLOATS
 
 pointwise = functools.partial(reads, form="pointwise")
@@ -292,15 +292,3 @@ for _name in (
     *("subtract", "xor", "chlo.next_after", "chlo.polygamma", "chlo.zeta"),
 ):
     reads(f"chlo.broadcast_{_name.removeprefix('chlo.')}")(functools.partial(_broadcasting, _name))
-
-
-@reads("@shape_assertion")
-def shape_assertion(node: Node, b: Importer, condition: Value, *shown: Value) -> list[Value]:
-    message = str(node.attrs.get("error_message", "")).partition(" Please see http")[0]
-    for position, value in enumerate(shown):
-        message = message.replace(f"{{{position}}}", str(b.size_in(value)))
-    holds: Any = b.to_sizes(condition)[0]
-    origin, b.origin = b.origin, None
-    b.require_equal(*b.equalities.get(condition, (dims.minimum(holds, 1), 1)), message)
-    b.origin = origin
-    return []

@@ -7,25 +7,17 @@ scattered. The IR's ops fail on such an index, so they are given only valid ones
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tensorkiln.formats.stablehlo.importer import Importer, reads
-from tensorkiln.formats.stablehlo.rules.movement import moves
+from tensorkiln.formats.stablehlo.rules.movement import arranged, moves
 from tensorkiln.formats.stablehlo.rules.reductions import body_op, combiner
 from tensorkiln.formats.stablehlo.source import Block, Node
 from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import I32, I64, U64
 from tensorkiln.ops.reduction import identity
 from tensorkiln.ops.resizing import positions
-
-
-def arranged(b: Importer, x: Value, labels: Sequence[Hashable], order: Sequence[Hashable]) -> Value:
-    """`x`, whose axes have `labels`, in that `order`. Labels in only one are axes of size one."""
-    x = b.squeeze(x, [axis for axis, label in enumerate(labels) if label not in order])
-    kept = [label for label in labels if label in order]
-    x = b.transpose(x, [kept.index(label) for label in order if label in kept])
-    return b.unsqueeze(x, [axis for axis, label in enumerate(order) if label not in kept])
 
 
 def _signed(b: Importer, index: Value) -> Value:

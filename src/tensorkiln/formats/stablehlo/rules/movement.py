@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,6 +124,14 @@ def broadcast(node: Node, b: Importer, x: Value) -> Value:
 @moves("transpose")
 def transpose(node: Node, b: Importer, x: Value) -> Value:
     return b.transpose(x, node["permutation"])
+
+
+def arranged(b: Importer, x: Value, labels: Sequence[Hashable], order: Sequence[Hashable]) -> Value:
+    """`x`, whose axes have `labels`, in that `order`. Labels in only one are axes of size one."""
+    x = b.squeeze(x, [axis for axis, label in enumerate(labels) if label not in order])
+    kept = [label for label in labels if label in order]
+    x = b.transpose(x, [kept.index(label) for label in order if label in kept])
+    return b.unsqueeze(x, [axis for axis, label in enumerate(order) if label not in kept])
 
 
 def flipped(b: Importer, x: Value, axes: Iterable[int]) -> Value:

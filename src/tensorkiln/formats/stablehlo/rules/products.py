@@ -7,8 +7,7 @@ from typing import Any
 
 from tensorkiln import ops
 from tensorkiln.formats.stablehlo.importer import Importer, reads
-from tensorkiln.formats.stablehlo.rules.indexing import arranged
-from tensorkiln.formats.stablehlo.rules.movement import flipped, spaced
+from tensorkiln.formats.stablehlo.rules.movement import arranged, flipped, spaced
 from tensorkiln.formats.stablehlo.rules.windows import pads_of, without_cuts
 from tensorkiln.formats.stablehlo.source import Node
 from tensorkiln.ir import DType, Value, dims
