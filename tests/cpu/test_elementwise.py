@@ -16,26 +16,9 @@ PRIMITIVES = [
     if kind.elementwise and kind.evaluate and kind not in (ops.cast, ops.bitcast, ops.select)
 ]
 EDGES = [
-    0,
-    -0.0,
-    1,
-    -1,
-    0.5,
-    -0.5,
-    1.5,
-    2.5,
-    -2.5,
-    3,
-    7,
-    100,
-    -100,
-    1e-40,
-    1e-8,
-    6e-8,
-    65519,
-    65520,
+    *(0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, -2.5, 3, 7, 100, -100, 1e-40, 1e-8, 6e-8, 65519, 65520),
+    *(255.9, 256, -129, 3e9, -3e9, 1e19, 1e30, -1e30, np.inf, -np.inf, np.nan),
 ]
-EDGES += [255.9, 256, -129, 3e9, -3e9, 1e19, 1e30, -1e30, np.inf, -np.inf, np.nan]
 PLAIN_X86 = dataclasses.replace(TARGETS["neon"], cpu="x86-64", features="", registers=16)
 
 

@@ -1,13 +1,13 @@
 """Real code for processors that this machine may not be: compiled for all, and run for Arm."""
 
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
+from library_support import needs
 from native_support import assert_agrees, module_of, random_array, tensor, weights
 
 from tensorkiln import ops
@@ -95,8 +95,7 @@ def test_code_is_vectorised_and_needs_only_the_c_library(
     [("neon", "float32", 2e-5), ("neon bf16", "bf16", 2e-2)],
 )
 def test_arm_code_under_emulation(tmp_path, processor, precision, tolerance):
-    if not (shutil.which("aarch64-linux-gnu-gcc") and shutil.which("qemu-aarch64")):
-        pytest.skip("needs aarch64-linux-gnu-gcc and qemu-aarch64")
+    needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
     module, artifact = compiled(processor, precision)
     objects = [tmp_path / f"{number}.o" for number in range(len(artifact.objects))]
     for path, code in zip(objects, artifact.objects, strict=True):

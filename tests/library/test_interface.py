@@ -314,21 +314,11 @@ def test_weights_are_read_only_and_aligned(tmp_path):
     assert (fields[-4], fields[-1]) == ("A", "64")
 
 
-ODD_NAMES = ["*/ #error", "/*", "a\nb\\", "??/", "???=", "int", "class", "errno", "linux", "NULL"]
-ODD_NAMES += [
-    "size_t",
-    "workspace",
-    "a.b",
-    "a:b",
-    "a_b_2",
-    "A_B",
-    "0",
-    "",
-    "__x",
-    "é\u202e模型",
-    '"\0',
+ODD_NAMES = [
+    *("*/ #error", "/*", "a\nb\\", "??/", "???=", "int", "class", "errno", "linux", "NULL"),
+    *("size_t", "workspace", "a.b", "a:b", "a_b_2", "A_B", "0", "", "__x", "é\u202e模型", '"\0'),
+    *("NET_OK", "int_", "output_shape", "x" * 5000, "/*/", "**//"),
 ]
-ODD_NAMES += ["NET_OK", "int_", "output_shape", "x" * 5000, "/*/", "**//"]
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ class Runner(_Entry):
     Code that is `hosted` by Python can also be timed and cancelled, and always has a pool.
     """
 
-    def __init__(self, context: Context, slots: Slots, *, hosted: bool = True) -> None:
+    def __init__(self, context: Context, slots: Slots, *, hosted: bool) -> None:
         super().__init__(context.unit, slots)
         self.context, self.hosted = context, hosted
         self.sites: list[Launch] = []

@@ -13,7 +13,7 @@ from tensorkiln.backends.cpu.codegen.function import Reg
 from tensorkiln.ir.types import F32, F64, I32, I64
 
 # Adding this leaves a number's nearest integer in the low bits of the sum.
-_ROUNDER = 1.5 * 2**23
+ROUNDER, ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 # The first part has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -46,11 +46,11 @@ def polynomial(k: Code, x: Reg, coefficients: Sequence[float]) -> Reg:
 
 def exp(k: Code, x: Reg) -> Reg:
     bounded = k.minimum(k.maximum(x, -104), 89)
-    rounded = k.multiply_add(bounded, math.log2(math.e), _ROUNDER)
-    whole = rounded - _ROUNDER
+    rounded = k.multiply_add(bounded, math.log2(math.e), ROUNDER)
+    whole = rounded - ROUNDER
     rest = k.multiply_add(whole, -_LN2_LOW, k.multiply_add(whole, -_LN2_HIGH, bounded))
     # Two factors reach both the subnormal numbers and infinity.
-    power = k.bitcast(rounded, I32) - 0x4B400000
+    power = k.bitcast(rounded, I32) - ROUNDER_BITS
     half = power >> 1
     first, second = (k.bitcast((part + 127) << 23, F32) for part in (half, power - half))
     return polynomial(k, rest, _EXP) * first * second
@@ -59,8 +59,8 @@ def exp(k: Code, x: Reg) -> Reg:
 def exp_of_negative(k: Code, x: Reg) -> Reg:
     """For `x <= 0`, good to an absolute 2e-7. Results below 1e-38 are exactly zero."""
     bounded = k.maximum(x, -88)
-    rounded = k.multiply_add(bounded, math.log2(math.e), _ROUNDER + 127)
-    rest = k.multiply_add(rounded - (_ROUNDER + 127), -math.log(2), bounded)
+    rounded = k.multiply_add(bounded, math.log2(math.e), ROUNDER + 127)
+    rest = k.multiply_add(rounded - (ROUNDER + 127), -math.log(2), bounded)
     return polynomial(k, rest, _EXP_SHORT) * k.bitcast(k.bitcast(rounded, I32) << 23, F32)
 
 
@@ -72,8 +72,8 @@ def logistic(k: Code, x: Reg) -> Reg:
 def _exp2(k: Code, x: Reg) -> Reg:
     """For `x` up to 128. Results below 1e-38 are exactly zero."""
     bounded = k.maximum(x, -127)
-    rounded = bounded + (_ROUNDER + 127)
-    rest = bounded - (rounded - (_ROUNDER + 127))
+    rounded = bounded + (ROUNDER + 127)
+    rest = bounded - (rounded - (ROUNDER + 127))
     return polynomial(k, rest, _EXP2) * k.bitcast(k.bitcast(rounded, I32) << 23, F32)
 
 

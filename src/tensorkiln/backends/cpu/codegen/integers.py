@@ -6,11 +6,9 @@ import numpy as np
 
 from tensorkiln.backends.cpu.codegen.casts import cast
 from tensorkiln.backends.cpu.codegen.code import Code
+from tensorkiln.backends.cpu.codegen.elementary import ROUNDER, ROUNDER_BITS
 from tensorkiln.backends.cpu.codegen.function import Reg, type_text
 from tensorkiln.ir.types import F32, I8, I16, I32, U8, U32, DType
-
-# Adding this leaves a number's nearest integer in the low bits of the sum.
-_ROUNDER, _ROUNDER_BITS = 1.5 * 2**23, 0x4B400000
 
 # By the dtype of the left side and the bits in a vector: features that are needed, and the name.
 _INSTRUCTIONS: dict[tuple[DType, int], list[tuple[tuple[str, ...], str]]] = {
@@ -45,10 +43,10 @@ def rounded(k: Code, x: Reg, low: Reg, high: Reg, offset: Reg, dtype: DType) -> 
     if dtype.itemsize == 1 and _packs(k, x, low, offset, dtype):
         return _packed_bytes(k, k.minimum(x, high), int(offset.number or 0), dtype)
     above = k.select(x > low, x, low)
-    shifted = k.select(above < high, above, high) + _ROUNDER
+    shifted = k.select(above < high, above, high) + ROUNDER
     if dtype == F32:
-        return shifted - (_ROUNDER - cast(k, offset, F32))
-    whole = k.bitcast(shifted, I32) - (_ROUNDER_BITS - offset)
+        return shifted - (ROUNDER - cast(k, offset, F32))
+    whole = k.bitcast(shifted, I32) - (ROUNDER_BITS - offset)
     # That nothing is lost lets LLVM use the instructions that pack with saturation.
     return k.convert("trunc nuw" if dtype.kind == "u" else "trunc nsw", whole, dtype)
 

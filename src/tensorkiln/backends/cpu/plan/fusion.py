@@ -16,9 +16,9 @@ from tensorkiln.backends.cpu.layers import WITH_EPILOGUE
 from tensorkiln.backends.cpu.plan.elements import has_formula
 from tensorkiln.ir import Dim, Op, Region, Value, dims
 from tensorkiln.ir.traverse import reads
+from tensorkiln.passes.matching import VIEWS
 from tensorkiln.rewrite.fuel import has_fuel_for
 
-VIEWS = (ops.reshape, ops.transpose, ops.slice_, ops.broadcast)
 _SOURCES = (ops.constant, ops.sizes, ops.iota)
 _REDUCTIONS = (ops.reduce, ops.reduce_window)
 _CHEAP = (ops.add, ops.sub, ops.mul, ops.neg, ops.cast)
