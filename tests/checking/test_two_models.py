@@ -52,12 +52,8 @@ def test_another_layout_is_followed(kiln):
 
 def test_a_harmless_difference_is_passed_over(kiln):
     text = (
-        (
-            "(float[8] x) => (y) <float[1] k = {%d}> {{ a = Mul(x, k) b = Div(a, k) c = %s(b) "
-            "y = Exp(c) }}"
-        )
-        .replace("{{", "{")
-        .replace("}}", "}")
+        "(float[8] x) => (y) <float[1] k = {%d}> "
+        "{ a = Mul(x, k) b = Div(a, k) c = %s(b) y = Exp(c) }"
     )
     write("a.onnx", text % (2, "Sin"))
     write("same.onnx", text % (4, "Sin"))
@@ -66,10 +62,12 @@ def test_a_harmless_difference_is_passed_over(kiln):
     assert difference(kiln(f"check a.onnx b.onnx {PLAIN}"))[1]["first_difference"]["tensor"] == "c"
 
 
-def test_a_mask_hides_no_difference(kiln):
+@pytest.mark.parametrize("fill", ["-1e4", "-3e38"])
+@pytest.mark.parametrize("last", ["Softmax", "Identity"])
+def test_a_mask_hides_no_difference(kiln, fill, last):
     text = (
-        "(float[4] x) => (y) <float[4] m = {0, 0, 0, -3e38}> "
-        "{ a = %s(x) b = Add(a, m) y = Softmax(b) }"
+        f"(float[4] x) => (y) <float[4] m = {{0, 0, 0, {fill}}}> "
+        f"{{ a = %s(x) b = Add(a, m) y = {last}(b) }}"
     )
     write("a.onnx", text % "Sin")
     write("b.onnx", text % "Cos")
@@ -122,16 +120,45 @@ def test_integers_must_be_equal_but_for_ties(kiln):
     difference(kiln(f"check a.onnx b.onnx --tolerance 0.01 {PLAIN}"))
 
 
+def test_nan_that_rounding_makes_excuses_only_itself(kiln):
+    text = "(float[99] x) => (y) { a = Exp(x) b = Log(a) d = %s r = Sqrt(d) y = %s }"
+    write("a.onnx", text % ("Sub(b, x)", "Add(r, a)"))
+    write("same.onnx", text % ("Sub(x, b)", "Add(r, a)"))
+    assert kiln(f"check a.onnx same.onnx {PLAIN}").json["agrees"]
+    for wrong in ("Sub(r, a)", "Acosh(r)"):
+        write("b.onnx", text % ("Sub(b, x)", wrong))
+        difference(kiln(f"check a.onnx b.onnx {PLAIN}"))
+
+
+def test_a_tolerance_holds_for_float16_too(kiln):
+    text = "(float16[50] x) => (y) <float k = {%s}> { h = Cast<to = 10>(k) y = Mul(x, h) }"
+    write("a.onnx", text % "1")
+    write("b.onnx", text % "1.005")
+    assert kiln(f"check a.onnx b.onnx {PLAIN}").json["agrees"]
+    difference(kiln(f"check a.onnx b.onnx --tolerance 0.001 {PLAIN}"))
+
+
+@pytest.mark.parametrize("last", ["Sqrt(n)", "Compress(n, positive)"])
+def test_outputs_with_no_numbers_get_a_note(kiln, last):
+    steps = f"e = Exp(x) n = Neg(e) positive = Greater(n, e) y = {last}"
+    write("a.onnx", f"(float[4] x) => (y) {{ {steps} }}")
+    assert "leave 'y' empty or with no finite" in kiln(f"check a.onnx a.onnx {PLAIN}").out
+
+
 def test_a_size_that_one_model_fixes_is_used(kiln):
     write("a.onnx", "(float[n] x, float[n] z) => (y) { y = Sub(x, z) }")
     write("b.onnx", "(float[3] p, float[3] q) => (r) { r = Sub(p, q) }")
     assert kiln(f"check a.onnx b.onnx {PLAIN}").json["inputs"][0] == {"x": [3], "z": [3]}
 
 
-def test_only_outputs_that_are_random_go_unjudged(kiln):
-    text = "(float[9] x) => (y, z) { y = RandomNormalLike(x) z = %s(x) }"
-    write("a.onnx", text % "Sin")
-    write("b.onnx", text % "Cos")
+@pytest.mark.parametrize("shape", ["9", ""])
+def test_only_outputs_that_are_random_in_both_go_unjudged(kiln, shape):
+    text = f"(float[{shape}] x) => (y, z) {{ y = %s(x) z = %s(x) }}"
+    write("a.onnx", text % ("RandomNormalLike", "Sin"))
+    write("b.onnx", text % ("RandomNormalLike", "Cos"))
+    write("fixed.onnx", text % ("Neg", "Sin"))
+    for pair in ("a.onnx fixed.onnx", "fixed.onnx a.onnx"):
+        assert "'y'" in difference(kiln(f"check {pair} {PLAIN}"))[1]["problem"]
     assert "random" in kiln(f"check a.onnx a.onnx {PLAIN}").json["notes"][0]
     assert "'z'" in difference(kiln(f"check a.onnx b.onnx {PLAIN}"))[1]["problem"]
 

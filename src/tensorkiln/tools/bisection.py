@@ -27,9 +27,9 @@ class Bisector:
         self.case, self.threads, self.tolerance = case, threads, tolerance
 
     def _wrong(self, reference: Reference, case: Case, fuel: Fuel) -> Collection[str]:
-        judge = Judge(reference, Native(reference.model, self.threads, fuel), None, self.tolerance)
+        native = Native(reference.model, self.threads, fuel)
         with progress.muted():
-            verdict = judge.verdict([case.inputs])
+            verdict = Judge(reference, native, [case.inputs], None, self.tolerance).verdict()
         if verdict.failure:
             return case.module.output_names
         return [output.name for output in verdict.outputs if not output.agrees]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,17 @@ from tensorkiln.ir import Array
 from tensorkiln.ops.custom import unknown_ops
 from tensorkiln.tools.bisection import Bisector
 from tensorkiln.tools.divergence import Place
-from tensorkiln.tools.judge import Judge, Verdict
+from tensorkiln.tools.judge import Judge, Output, Verdict, blank_note
 from tensorkiln.tools.pairing import Pairing
 from tensorkiln.tools.reduction import Case
 from tensorkiln.tools.runners import Foreign, Model, Native, Reference, Runner
 from tensorkiln.tools.runtimes import Arrays, Refusal, Workers
 from tensorkiln.tools.trials import NoInputs, make_trials
+
+_OUTPUT_FIELDS = (
+    *("name", "other", "type", "other_type", "agrees", "error", "rms", "limit"),
+    *("exact", "random", "rounding"),
+)
 
 
 @dataclasses.dataclass
@@ -40,8 +46,8 @@ class Check:
         pipeline.refuse_unknown_ops(model.module)
         reference = Reference(model)
         trials = self._trials(reference)
-        judge = Judge(reference, Native(model, threads), None, self.tolerance)
-        verdict, place, bisection = judge.verdict(trials), None, None
+        judge = Judge(reference, Native(model, threads), trials, None, self.tolerance)
+        verdict, place, bisection = judge.verdict(), None, None
         if verdict.problem:
             case = Case(model.settled(verdict.inputs).module, verdict.inputs)
             bisector = Bisector(case, threads, self.tolerance)
@@ -52,9 +58,8 @@ class Check:
             runtime = self._runner(model, workers, trials, "so it was left out")
             if runtime:
                 # The reference stands for the reader, so a difference here is the reader's.
-                comparisons.append(
-                    self._compared(Judge(reference, runtime, None, self.tolerance), trials)
-                )
+                judge = Judge(reference, runtime, trials, None, self.tolerance)
+                comparisons.append(self._compared(judge))
         return self._report([model], trials, comparisons) | {"bisection": bisection}
 
     def of_two(self, first: Model, second: Model) -> dict[str, Any]:
@@ -70,8 +75,8 @@ class Check:
             actual = self._runner(second, workers, theirs, instead)
             if actual is None:
                 pipeline.refuse_unknown_ops(second.module)
-            judge = Judge(expected, actual or Reference(second), pairing, self.tolerance)
-            comparison = self._compared(judge, trials)
+            judge = Judge(expected, actual or Reference(second), trials, pairing, self.tolerance)
+            comparison = self._compared(judge)
         self.notes += pairing.notes
         if judge.lossy and not comparison["agrees"] and not self.given:
             self.notes.append("a quantized model is fitted to real inputs: give some with --input")
@@ -108,8 +113,8 @@ class Check:
             return runner
         return None
 
-    def _compared(self, judge: Judge, trials: Sequence[Arrays]) -> dict[str, Any]:
-        verdict = judge.verdict(trials)
+    def _compared(self, judge: Judge) -> dict[str, Any]:
+        verdict = judge.verdict()
         return self._described(
             judge, verdict, judge.first_difference(verdict) if verdict.problem else None
         )
@@ -117,12 +122,9 @@ class Check:
     def _described(self, judge: Judge, verdict: Verdict, place: Place | None) -> dict[str, Any]:
         if random := [x.name for x in verdict.outputs if x.random]:
             self.notes.append(f"only the types of {quoted(random)} count, as they are random")
-        self.notes += [
-            f"rounding alone moves the output {x.name!r} by {x.rounding:.2g} on these inputs, "
-            "so its limit was raised"
-            for x in verdict.outputs
-            if x.rounding and x.agrees
-        ]
+        if verdict.blanks:
+            self.notes.append(blank_note(verdict.blanks))
+        self.notes += [_rounding_note(x) for x in verdict.outputs if x.rounding and x.agrees]
         sides = {"expected": judge.expected, "actual": judge.actual}
         return {
             **{side: {"model": str(x.model.path), "run_in": x.title} for side, x in sides.items()},
@@ -150,6 +152,18 @@ class Check:
         }
 
 
+def _rounding_note(output: Output) -> str:
+    if output.rounding == math.inf:
+        return (
+            f"rounding alone changes the shape of the output {output.name!r} on these inputs, "
+            "so only its dtype counts"
+        )
+    return (
+        f"rounding alone moves the output {output.name!r} by {output.rounding:.2g} on these "
+        "inputs, so its limit was raised"
+    )
+
+
 def load_second(path: Path, first: Model) -> Model:
     """The first model's signature and cuts apply where the second has what they name."""
     chosen = first.selection
@@ -168,9 +182,3 @@ def _cut_like(first: Model, second: Model) -> Model:
         with contextlib.suppress(ModelError):
             return Model.load(second.path, selection)
     return second
-
-
-_OUTPUT_FIELDS = (
-    *("name", "other", "type", "other_type", "agrees", "error", "rms", "limit"),
-    *("exact", "random", "rounding"),
-)

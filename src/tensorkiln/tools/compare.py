@@ -15,6 +15,9 @@ from tensorkiln.tools.files import flattened
 
 TOLERANCE = 2e-3
 LEAST_TOLERANCE = {"float16": 1e-2, "bfloat16": 5e-2}
+# Masks add -10,000 or less, beside which no other error would show.
+MASKED = -5e3
+_MASK_GAP = 100
 
 
 class Comparison(NamedTuple):
@@ -25,16 +28,30 @@ class Comparison(NamedTuple):
 
 
 def relative_error(actual: Array, expected: Array) -> float:
-    """The largest difference as a share of the largest magnitude. Integers must be equal."""
+    """The largest difference as a share of the largest magnitude. Integers must be equal.
+
+    Elements that a mask has put far below the others are measured apart from them.
+    """
     if not is_float(expected.dtype):
         return 0.0 if np.array_equal(actual, expected) else math.inf
     actual, expected = actual.astype(F64), expected.astype(F64)
     finite = np.isfinite(expected)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return math.inf
-    difference = float(np.abs(actual[finite] - expected[finite]).max(initial=0))
-    scale = float(np.abs(expected[finite]).max(initial=0))
-    return math.inf if math.isnan(difference) else difference / (scale or 1)
+    actual, expected = actual[finite], expected[finite]
+    masked = expected < MASKED
+    if masked.any() and -expected[masked].max() > _MASK_GAP * _largest(expected[~masked]):
+        return max(_share(actual[part], expected[part]) for part in (masked, ~masked))
+    return _share(actual, expected)
+
+
+def _largest(array: Array) -> float:
+    return float(np.abs(array).max(initial=0))
+
+
+def _share(actual: Array, expected: Array) -> float:
+    difference = _largest(actual - expected)
+    return math.inf if math.isnan(difference) else difference / (_largest(expected) or 1)
 
 
 def distance(actual: Array, expected: Array) -> float:
@@ -44,6 +61,24 @@ def distance(actual: Array, expected: Array) -> float:
     if is_float(expected.dtype) or is_float(actual.dtype):
         return relative_error(actual, expected.astype(F64))
     return int(np.count_nonzero(actual != expected)) / (expected.size or 1)
+
+
+class Gap(NamedTuple):
+    """Of the elements that are finite in either of two arrays, `flipped` are so in only one.
+
+    It is a share. `rest` is the `distance` of the elements that are finite in both.
+    """
+
+    flipped: float = 0.0
+    rest: float = 0.0
+
+
+def gap(actual: Array, expected: Array) -> Gap:
+    if actual.shape != expected.shape or not (is_float(actual.dtype) and is_float(expected.dtype)):
+        return Gap(0.0, distance(actual, expected))
+    ours, theirs = np.isfinite(actual), np.isfinite(expected)
+    flipped = int((ours ^ theirs).sum()) / (int((ours | theirs).sum()) or 1)
+    return Gap(flipped, distance(actual[ours & theirs], expected[ours & theirs]))
 
 
 def compare(

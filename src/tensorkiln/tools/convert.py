@@ -13,7 +13,7 @@ from tensorkiln.formats.export import Request, Written
 from tensorkiln.formats.staging import staged
 from tensorkiln.ir import Array
 from tensorkiln.ops.custom import unknown_ops
-from tensorkiln.tools.judge import Judge
+from tensorkiln.tools.judge import Judge, blank_note
 from tensorkiln.tools.pairing import Pairing
 from tensorkiln.tools.runners import Foreign, Model, Reference, Runner
 from tensorkiln.tools.runtimes import Arrays, Call, Refusal, Workers
@@ -23,7 +23,7 @@ from tensorkiln.tools.trials import NoInputs, make_trials
 class Outcome(NamedTuple):
     """`error` is the largest found, if values were compared. `caveat` says why they were not.
 
-    `run_in` names what ran the new file, and `notes` tell why that was not its own runtime.
+    `run_in` names what ran the new file, and `notes` tell what weakens the check.
     """
 
     error: float | None = None
@@ -98,9 +98,9 @@ def _checked(
 
     outputs = []
     for subject, runner in runners.items():
-        judge = Judge(expected, runner, pairing, tolerance)
+        judge = Judge(expected, runner, trials, pairing, tolerance)
         try:
-            verdict = judge.verdict(trials)
+            verdict = judge.verdict()
         except Refusal as refusal:
             _fail(f"{runner.title} cannot run {subject}, so it was not kept: {refusal}")
         if verdict.problem:
@@ -112,6 +112,8 @@ def _checked(
                 + f". --tolerance sets the limit ({limit:.2g})"
             )
         outputs += verdict.outputs
+    if verdict.blanks:
+        notes.append(blank_note(verdict.blanks))
     if any(output.random for output in outputs):
         return Outcome(caveat="it draws random numbers, so only its outputs' types were compared")
     worst = max(outputs, key=lambda output: output.error, default=None)

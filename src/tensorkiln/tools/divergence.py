@@ -20,12 +20,10 @@ from tensorkiln.ir import Array, Module, Value
 from tensorkiln.ir.traverse import reads
 from tensorkiln.ir.types import F64
 from tensorkiln.tools import tensors
-from tensorkiln.tools.compare import distance
+from tensorkiln.tools.compare import MASKED, distance
 
 # Above this, trying every order of the axes takes too long.
 _HIGHEST_RANK = 6
-# Attention masks add -10,000 or less, beside which no other error would show.
-_MASKED = -5e3
 # A difference this far below the limit may still grow past it later.
 _FAINT = 0.05
 
@@ -136,7 +134,7 @@ class _Pool:
 def _outline(array: Array) -> Array:
     """Numbers that no layout changes, and that are as close as two tensors are."""
     numbers = array.astype(F64).ravel()
-    numbers = numbers[np.isfinite(numbers) & (numbers > _MASKED)]
+    numbers = numbers[np.isfinite(numbers) & (numbers > MASKED)]
     return np.array([f(numbers) if numbers.size else 0 for f in (np.min, np.max, np.mean)])
 
 
@@ -148,8 +146,8 @@ def _least_error(actual: Array, expected: Array) -> float | None:
         actual, expected = actual.astype(F64), expected.astype(F64)
     errors = []
     for view in _views(actual, expected.shape):
-        if is_float(expected.dtype) and (masked := expected < _MASKED).any():
-            masked &= (view < _MASKED) & ((expected < -1e8) | np.isclose(view, expected, 1e-3))
+        if is_float(expected.dtype) and (masked := expected < MASKED).any():
+            masked &= (view < MASKED) & ((expected < -1e8) | np.isclose(view, expected, 1e-3))
             errors.append(distance(view[~masked], expected[~masked]))
         else:
             errors.append(distance(view, expected))

@@ -75,11 +75,15 @@ class Model:
         return {name: found[x] for name, x in named if x in found}
 
     @functools.cached_property
-    def random_outputs(self) -> set[str]:
+    def _random_outputs(self) -> set[str]:
         body = self.module.body
         drawn = tensors.downstream(body, (), _draws)
         pairs = zip(self.module.output_names, body.results, strict=False)
         return {name for name, result in pairs if result in drawn}
+
+    def is_random(self, output: str) -> bool:
+        """`output` may be an item of a list."""
+        return not self._random_outputs.isdisjoint([output, output.rpartition("[")[0]])
 
 
 def _draws(op: Op) -> bool:
@@ -162,6 +166,7 @@ class Native(Runner):
         module = self.model.settled(inputs).module
         body, grids = module.body, tensors.grids_of(module.body)
         shown = [x for x in tensors.computed(body) if x.name or x in body.results]
+        # Each holds the names of all the inputs, and so is none of them.
         names = [f"{module.input_names}{position}" for position in range(len(shown))]
         exposed = Module(dataclasses.replace(body, results=shown), module.input_names, names)
         arrays = pipeline.compile(Graph(exposed), threads=self.threads).run(inputs).values()
