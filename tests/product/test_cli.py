@@ -129,6 +129,10 @@ def test_images_are_read_as_a_viewer_shows_them(kiln):
         ("run sub.onnx -i cut.npz", "cannot read the input cut.npz"),
         ("run sub.onnx -i objects.npz", "cannot read the input objects.npz"),
         ("run sub.onnx -i a=sub.onnx", "not an .npz file, an .npy file or an image"),
+        ("run sub.onnx -i a=spoilt.png", "cannot read the input spoilt.png"),
+        ("run sub.onnx -i in.npz --mean 0.5", "are for images, and no input is one"),
+        ("run list.onnx -i x.npy", "'xs' is a sequence"),
+        ("check list.onnx", "'xs' is a sequence"),
         ("run sub.onnx -i c=x.npy", "no input 'c'; the inputs are 'a', 'b'"),
         ("run sub.onnx -i x.npy", "say which input x.npy is for"),
         ("run sub.onnx -i a=x.npy", "no value was given for 'b'"),
@@ -152,6 +156,10 @@ def test_a_mistake_is_one_line_and_leaves_no_file(kiln, line, message):
     np.save("x.npy", X)
     np.savez("objects.npz", a=np.array([None]))
     Path("cut.npz").write_bytes(Path("in.npz").read_bytes()[:200])
+    # A download that stopped in a file that was given its full length beforehand.
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 300), np.uint8)).save("a.png")
+    Path("spoilt.png").write_bytes(Path("a.png").read_bytes()[:100].ljust(90_000, b"\0"))
+    onnx.save(parse_model("g (seq(float[3]) xs) => (y) { y = SequenceLength(xs) }"), "list.onnx")
     Path("bad.py").write_text("pass\noops\n")
     before = set(Path().iterdir())
     code, out, err = kiln(line)
@@ -186,6 +194,22 @@ def test_a_plugin_defines_unknown_ops(kiln):
         kiln("run old.onnx -i x.npy -o y.npy --plugin", ROOT / "examples/legacy_ops.py").code == 0
     )
     assert_same([np.load("y.npy")], [X * 2 + 1])
+
+
+def test_images_that_share_a_batch_need_one_size(kiln):
+    onnx.save(parse_model("g (float[2, 3, h, w] x) => (y) { y = Neg(x) }"), "pairs.onnx")
+    Path("photos").mkdir()
+    for height in (4, 5):
+        Image.fromarray(PIXELS[:height]).save(f"photos/{height}.png")
+    line = "quantize pairs.onnx -o small.onnx --calibration photos"
+    assert "differ in size: give one size with --size" in kiln(line).err
+    assert kiln(f"{line} --size 8").code == 0
+
+
+def test_a_model_that_is_quantized_in_place_is_measured_first(kiln):
+    Path("m.onnx").write_bytes(SHAPES.read_bytes())
+    report = kiln("quantize m.onnx -o m.onnx --mode float16 --json").json
+    assert report["source_bytes"] == SHAPES.stat().st_size > report["bytes"]
 
 
 def test_convert_checks_what_it_writes(kiln):

@@ -1,5 +1,6 @@
 """Calling a program: what it accepts, what it refuses, and who owns the results."""
 
+import copy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -51,9 +52,9 @@ def test_takes_inputs_by_position_or_by_name(lookup):
 
 
 def misaligned(array):
-    copy = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+    moved = np.empty(array.nbytes + 1, np.uint8)[1:].view(array.dtype).reshape(array.shape)
+    moved[...] = array
+    return moved
 
 
 @pytest.mark.parametrize(
@@ -320,7 +321,7 @@ def test_no_call_changes_a_graph(tmp_path):
     optimized = tk.optimize(graph)
     tk.compile(graph, shapes={"x": (2,)})
     tk.save(graph, tmp_path / "out.onnx", opset=17)
-    assert str(graph) == before != str(optimized)
+    assert str(graph) == str(copy.deepcopy(graph)) == before != str(optimized)
     assert (optimized.inputs, optimized.outputs) == (graph.inputs, graph.outputs)
     saved, feeds = onnx.load(tmp_path / "out.onnx"), {"x": normal(5)}
     assert saved.opset_import[0].version == 17

@@ -31,8 +31,10 @@ def main() -> None:
     except KilnError as error:
         sys.exit(f"error: {error}")
     except OSError as error:
-        if error.errno not in _NO_ROOM:
+        if error.errno not in (*_NO_ROOM, errno.EPIPE):
             raise
         # Output that is still buffered would fail once more as Python exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno == errno.EPIPE:  # The reader has had enough, as `head` does.
+            sys.exit(1)
         sys.exit(f"error: cannot write {error.filename or 'the output'}: {error.strerror}")

@@ -16,15 +16,15 @@ _QUIET_SECONDS = 10
 
 
 def print_json(report: Any) -> None:
-    print(json.dumps(finite(report), indent=2))
+    print(json.dumps(for_json(report), indent=2))
 
 
-def finite(item: Any) -> Any:
+def for_json(item: Any) -> Any:
     """JSON has no infinity or NaN."""
     if isinstance(item, dict):
-        return {key: finite(value) for key, value in item.items()}
+        return {key: for_json(value) for key, value in item.items()}
     if isinstance(item, (list, tuple)):
-        return [finite(value) for value in item]
+        return [for_json(value) for value in item]
     return None if isinstance(item, float) and not math.isfinite(item) else item
 
 

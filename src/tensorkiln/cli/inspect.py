@@ -64,7 +64,7 @@ def inspect(
         if html:
             from tensorkiln.tools import page
 
-            text = page.render(display.finite({"report": report, **page.contents(native, used)}))
+            text = page.render(display.for_json({"report": report, **page.contents(native, used)}))
             with staged(html) as draft:
                 draft.write_bytes(text.encode())
             report["html"] = str(html)

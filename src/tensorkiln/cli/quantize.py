@@ -11,7 +11,6 @@ import typer
 
 from tensorkiln import pipeline
 from tensorkiln.cli import display, options as o
-from tensorkiln.errors import KilnError
 from tensorkiln.formats.sources import local_path
 from tensorkiln.formats.staging import check_target, staged
 
@@ -122,20 +121,19 @@ def quantize(
             graph, batches, options, measure=True, by_layer=bool(report)
         )
         small = pipeline.Graph(result.module)
-        try:
-            pipeline.export(small, draft, request)
-        except KilnError as error:
-            raise KilnError(str(error).replace(str(draft), str(output))) from None
+        pipeline.export(small, draft, request)
         if files is None and not io:
             result.report["error"] = error_on_made_up_inputs(graph, small)
         transform.write_findings(result, options, report)
         written = sum(path.stat().st_size for path in draft.parent.iterdir())
+        # The output may be about to replace the source.
+        source_bytes = stored_bytes(source)
     for note in files.notes if files else ():
         display.note(note)
     summary = {
         "file": str(output),
         "bytes": written,
-        "source_bytes": stored_bytes(source),
+        "source_bytes": source_bytes,
         "calibration_files": len(files.paths) if files else 0,
         **result.report,
     }

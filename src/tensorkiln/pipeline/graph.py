@@ -44,6 +44,9 @@ class Graph:
         # By name, since tracing is built on this module.
         return importlib.import_module("tensorkiln.tracing.graphs").call_graph(self, inputs, named)
 
+    def __deepcopy__(self, memo: object) -> Graph:
+        return self
+
     def __str__(self) -> str:
         from tensorkiln.ir.text import format_module
 

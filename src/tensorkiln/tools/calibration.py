@@ -54,7 +54,7 @@ class CalibrationFiles:
         arrays = [path for path in self.paths if path.suffix.lower() in _ARRAYS]
         for done, path in enumerate(arrays):
             progress.report("Reading arrays", done / len(arrays))
-            yield Batch(str(path), read_inputs([str(path)], specs, recipe)[0])
+            yield Batch(str(path), read_inputs([str(path)], specs, ImageRecipe())[0])
         if images:
             yield from self._images(images, specs[0], recipe, size)
 
@@ -73,7 +73,14 @@ class CalibrationFiles:
             group = [paths[(start + at) % len(paths)] for at in range(count)]
             read = [read_inputs([str(path)], [single], recipe) for path in group]
             self.notes += read[0][1] * (start == 0)
-            yield Batch(str(group[0]), {spec.name: np.concatenate([x[spec.name] for x, _ in read])})
+            images = [inputs[spec.name] for inputs, _ in read]
+            for path, image in zip(group, images, strict=True):
+                if image.shape != images[0].shape:
+                    raise InputError(
+                        f"the input {spec} takes {count} images at a time, but {group[0]} and "
+                        f"{path} differ in size: give one size with --size"
+                    )
+            yield Batch(str(group[0]), {spec.name: np.concatenate(images)})
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tokenize import TokenError
 from types import SimpleNamespace
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.backends.arguments import quoted
-from tensorkiln.errors import InputError, KilnError
+from tensorkiln.errors import InputError, KilnError, UnsupportedError
 from tensorkiln.formats.staging import staged
 from tensorkiln.ir import Array
 from tensorkiln.ir.graph import TensorSpec
@@ -27,6 +27,7 @@ _DAMAGE = (
     EOFError,
     MemoryError,
     RuntimeError,
+    SyntaxError,  # From Pillow, for a PNG file with a bad chunk.
     TokenError,
     zipfile.BadZipFile,
     zlib.error,
@@ -59,7 +60,17 @@ def read_inputs(
             dtype = by_name[key].dtype
             untyped = dtype.name == "bfloat16" and array.dtype == np.dtype("V2")
             inputs[key] = array.view(dtype) if untyped else array
+    if not notes and recipe != ImageRecipe():
+        raise KilnError("--mean, --std, --white and --bgr are for images, and no input is one")
     return inputs, notes
+
+
+def refuse_lists(inputs: Collection[str]) -> None:
+    """Commands neither read nor make up an input that is a list of tensors."""
+    if inputs:
+        raise UnsupportedError(
+            f"the input {min(inputs)!r} is a sequence, which can be given only from Python"
+        )
 
 
 def _split(request: str, names: Sequence[str]) -> tuple[str | None, Path]:

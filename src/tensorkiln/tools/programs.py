@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorkiln import pipeline
 from tensorkiln.backends.program import Program
+from tensorkiln.tools.files import refuse_lists
 
 
 def compile_model(
@@ -18,8 +19,10 @@ def compile_model(
 ) -> Program:
     """`options` are those of `compile`."""
     if replicas is None:
-        return pipeline.compile(selection.to_compile(model), shapes=shapes, **options)
-    from tensorkiln.transforms.distributed import replicate
+        program = pipeline.compile(selection.to_compile(model), shapes=shapes, **options)
+    else:
+        from tensorkiln.transforms.distributed import replicate
 
-    graph = selection.load(model, shapes)
-    return pipeline.compile(replicate(graph, replicas), **options)
+        program = pipeline.compile(replicate(selection.load(model, shapes), replicas), **options)
+    refuse_lists(program._versions.lists)
+    return program

@@ -14,12 +14,12 @@ from tensorkiln.backends.arguments import as_tensor, is_float
 from tensorkiln.errors import InputError, RunError
 from tensorkiln.formats.grids import Grid
 from tensorkiln.interpret import Interpreter
-from tensorkiln.ir import Array, Op, TensorType
+from tensorkiln.ir import Array, ListType, Op, TensorType
 from tensorkiln.ir.graph import TensorSpec
 from tensorkiln.ops.custom import unknown_ops
 from tensorkiln.tools import tensors
 from tensorkiln.tools.domains import Domain, domains_of
-from tensorkiln.tools.files import flattened
+from tensorkiln.tools.files import flattened, refuse_lists
 from tensorkiln.tools.runners import Runner
 from tensorkiln.tools.runtimes import Arrays, Refusal
 from tensorkiln.tools.samples import first_accepted, plain_values
@@ -51,6 +51,8 @@ def make_trials(
     The second set has negative floats too, and other sizes, which shows that open ones are open.
     """
     model = runner.model
+    params = zip(model.module.input_names, model.module.body.params, strict=False)
+    refuse_lists([name for name, value in params if isinstance(value.type, ListType)])
     specs = model.module.inputs if specs is None else specs
     given = model.state | {
         name: as_tensor(name, given[name], dtype) for name, dtype, _ in specs if name in given

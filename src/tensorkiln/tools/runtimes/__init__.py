@@ -75,7 +75,9 @@ RUNTIMES = {
     sources.TFLITE: Runtime(
         "litert", "LiteRT", "ai_edge_litert", has_plain_mode=True, shows_inner=True
     ),
-    sources.TENSORFLOW: Runtime("tf_session", "TensorFlow", "tensorflow", True, shows_inner=True),
+    sources.TENSORFLOW: Runtime(
+        "tf_session", "TensorFlow", "tensorflow", cuts=True, shows_inner=True
+    ),
     sources.KERAS: Runtime("tf_keras", "Keras", "keras"),
     sources.PYTORCH: Runtime("pytorch", "PyTorch", "torch", shows_inner=True),
     sources.STABLEHLO: Runtime(
