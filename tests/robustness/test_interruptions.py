@@ -17,6 +17,7 @@ from robustness_support import EXAMPLES, X, Y, onnx_model
 
 import tensorkiln as tk
 from benchmarks import scaling
+from tensorkiln.tools.child import Child, Crash
 
 resource = pytest.importorskip("resource", reason="needs POSIX signals and limits")
 
@@ -114,6 +115,26 @@ def test_a_signal_ends_a_command_and_keeps_the_old_file(tmp_path, number):
     assert (done.returncode, done.stdout) == (128 + number, "")
     assert "Traceback" not in done.stderr
     assert contents(tmp_path) == {tmp_path / "out.onnx": b"old"}
+
+
+def test_a_child_leaves_ctrl_c_to_its_parent_who_ends_it():
+    before = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with contextlib.closing(Child()) as child:
+            os.kill(child.call(os.getpid), signal.SIGINT)
+            assert child.call(abs, -1) == 1
+            start = time.monotonic()
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                child.call(time.sleep, 100)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert time.monotonic() - start < 50
+
+
+def test_a_child_that_dies_is_told_of():
+    with contextlib.closing(Child()) as child, pytest.raises(Crash):
+        child.call(os._exit, 1)
 
 
 @contextlib.contextmanager

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln import progress
 from tensorkiln.errors import KilnError
 from tensorkiln.ir import Array
+from tensorkiln.tools.child import Child, Crash
 from tensorkiln.tools.engines import ENGINES, Run, Setup
 from tensorkiln.tools.timing import count_flops, time_calls
 
@@ -51,21 +49,20 @@ def race(
         workers = {}
         for engine in engines:
             progress.report(f"Starting {engine}")
-            pool = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            child = stack.enter_context(contextlib.closing(Child()))
             try:
-                entrants[engine] = pool.submit(_start, engine, setup, inputs, workload).result()
-            except BrokenProcessPool:
+                entrants[engine] = child.call(_start, engine, setup, inputs, workload)
+            except Crash:
                 entrants[engine].failure = _CRASHED
             if not entrants[engine].failure:
-                workers[engine] = pool
+                workers[engine] = child
         order = list(workers)
         for done in range(rounds):
             progress.report("Timing", done / rounds)
             for engine in order:
                 try:
-                    turn = workers[engine].submit(_turn, seconds / rounds)
-                    entrants[engine].seconds += turn.result()
-                except BrokenProcessPool:
+                    entrants[engine].seconds += workers[engine].call(_turn, seconds / rounds)
+                except Crash:
                     entrants[engine] = Entrant(failure=_CRASHED)
             order = order[1:] + order[:1]
     return entrants

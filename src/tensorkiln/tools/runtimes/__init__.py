@@ -5,19 +5,15 @@ from __future__ import annotations
 import contextlib
 import importlib
 import importlib.util
-import multiprocessing
-import os
 import re
-import signal
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import NamedTuple
 
 from tensorkiln.errors import KilnError
 from tensorkiln.formats import sources
 from tensorkiln.ir import Array
+from tensorkiln.tools.child import Child, Crash
 
 Arrays = dict[str, Array]
 
@@ -98,38 +94,23 @@ class Workers(contextlib.AbstractContextManager["Workers"]):
     """A runtime's process starts at its first call."""
 
     def __init__(self) -> None:
-        self._pools: dict[Runtime, ProcessPoolExecutor] = {}
+        self._children: dict[Runtime, Child] = {}
 
     def __exit__(self, *exception: object) -> None:
-        while self._pools:
-            self._pools.popitem()[1].shutdown(cancel_futures=True)
+        while self._children:
+            self._children.popitem()[1].close()
 
     def run(self, runtime: Runtime, call: Call) -> Arrays:
-        if runtime not in self._pools:
-            context = multiprocessing.get_context("spawn")
-            self._pools[runtime] = ProcessPoolExecutor(1, context, initializer=_silence)
-        pool, worker = self._pools[runtime], None
+        if runtime not in self._children:
+            self._children[runtime] = Child()
         try:
-            worker = pool.submit(os.getpid).result()
-            outcome = pool.submit(_run, runtime.name, call).result()
-        except (KeyboardInterrupt, SystemExit):
-            # A kernel heeds no interrupt, and a model's loop may never end.
-            if worker:
-                with contextlib.suppress(OSError):
-                    os.kill(worker, signal.SIGTERM)
-            raise
-        except BrokenProcessPool:
-            self._pools.pop(runtime).shutdown()
+            outcome = self._children[runtime].call(_run, runtime.name, call)
+        except Crash:
+            self._children.pop(runtime).close()
             raise Refusal(runtime, "it crashed") from None
         if isinstance(outcome, str):
             raise Refusal(runtime, outcome)
         return outcome
-
-
-def _silence() -> None:
-    """Runtimes log freely. Their errors come as exceptions too."""
-    for stream in (1, 2):
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
 
 def _run(name: str, call: Call) -> Arrays | str:
