@@ -206,6 +206,22 @@ def test_images_that_share_a_batch_need_one_size(kiln):
     assert kiln(f"{line} --size 8").code == 0
 
 
+def test_calibration_skips_labels_among_photos_and_a_picture_among_arrays(kiln):
+    for folder in ("photos", "arrays"):
+        Path(folder).mkdir()
+        Image.fromarray(PIXELS).save(f"{folder}/a.png")
+    np.save("photos/labels.npy", [2])
+    np.savez("photos/more.npz", image=normal(1, 1, 32, 32))
+    np.savez("arrays/in.npz", a=X, b=X[0])
+    for model, folder, stray, used in [
+        (SHAPES, "photos", "labels.npy", 2),
+        ("sub.onnx", "arrays", "a.png", 1),
+    ]:
+        outcome = kiln(f"quantize -o q.onnx --no-refine --json --calibration {folder}", model)
+        assert outcome.json["calibration_files"] == used
+        assert f"Skipped {Path(folder, stray)}:" in outcome.err
+
+
 def test_a_model_that_is_quantized_in_place_is_measured_first(kiln):
     Path("m.onnx").write_bytes(SHAPES.read_bytes())
     report = kiln("quantize m.onnx -o m.onnx --mode float16 --json").json

@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln import progress
+from tensorkiln.backends.signature import check_shape
 from tensorkiln.errors import InputError, KilnError
 from tensorkiln.ir.graph import TensorSpec
 from tensorkiln.quantization.batches import Batch
 from tensorkiln.tools.files import read_inputs
-from tensorkiln.tools.images import ImageRecipe
+from tensorkiln.tools.images import ImageRecipe, layouts
 
 _ARRAYS = {".npz", ".npy"}
 _IMAGES = {
@@ -30,20 +31,35 @@ class CalibrationFiles:
         if not place.exists():
             raise InputError(f"cannot read the calibration data: there is no {place}")
         found = list(_visible_files(place)) if place.is_dir() else [place]
-        usable = [path for path in found if path.suffix.lower() in _ARRAYS | _IMAGES]
+        usable = _of_kind(found, _ARRAYS | _IMAGES)
         if not usable:
             raise InputError(f"the calibration data is empty: {place} has no images or .npz files")
-        self.notes = []
-        if stray := sorted(set(found) - set(usable)):
-            others = f" and {len(stray) - 1} more" * (len(stray) > 1)
-            self.notes.append(f"Skipped {stray[0]}{others}: neither images nor arrays.")
-        count = min(most or len(usable), len(usable))
-        self.paths = [usable[at * len(usable) // count] for at in range(count)]
+        self.notes: list[str] = []
+        self._note_skipped(sorted(set(found) - set(usable)), "neither images nor arrays")
+        self.paths, self.most = usable, most
+
+    def _note_skipped(self, paths: Sequence[Path], reason: str) -> None:
+        if paths:
+            others = f" and {len(paths) - 1} more" * (len(paths) > 1)
+            self.notes.append(f"Skipped {paths[0]}{others}: {reason}.")
+
+    def _choose(self, specs: Sequence[TensorSpec]) -> None:
+        """Labels may lie among photos, and a preview among arrays."""
+        images, arrays = _of_kind(self.paths, _IMAGES), _of_kind(self.paths, _ARRAYS)
+        if images and arrays:
+            takes_images = len(specs) == 1 and layouts(_one_image(specs[0])[0])
+            stray = [path for path in arrays if not _fits(path, specs)] if takes_images else images
+            self._note_skipped(stray, "not what the model takes")
+            skipped = set(stray)
+            self.paths = [path for path in self.paths if path not in skipped]
+        count = min(self.most or len(self.paths), len(self.paths))
+        self.paths = [self.paths[at * len(self.paths) // count] for at in range(count)]
 
     def batches(
         self, specs: Sequence[TensorSpec], recipe: ImageRecipe, size: tuple[int, int] | None
     ) -> Iterator[Batch]:
-        images = [path for path in self.paths if path.suffix.lower() in _IMAGES]
+        self._choose(specs)
+        images, arrays = _of_kind(self.paths, _IMAGES), _of_kind(self.paths, _ARRAYS)
         if images and len(specs) != 1:
             raise InputError(
                 f"{images[0]} is an image, but the model has {len(specs)} inputs: "
@@ -51,7 +67,6 @@ class CalibrationFiles:
             )
         if not images and (size or recipe != ImageRecipe()):
             raise KilnError("--mean, --std, --white, --bgr and --size are for images, not arrays")
-        arrays = [path for path in self.paths if path.suffix.lower() in _ARRAYS]
         for done, path in enumerate(arrays):
             progress.report("Reading arrays", done / len(arrays))
             yield Batch(str(path), read_inputs([str(path)], specs, ImageRecipe())[0])
@@ -62,12 +77,9 @@ class CalibrationFiles:
         self, paths: list[Path], spec: TensorSpec, recipe: ImageRecipe, size: tuple[int, int] | None
     ) -> Iterator[Batch]:
         """A model with a fixed batch size takes that many at a time, and its last batch wraps."""
-        shape, count = list(spec.shape or ()), 1
-        if len(shape) == 4 and isinstance(shape[0], int):
-            count, shape[0] = shape[0], 1
+        single, count = _one_image(spec)
         if size:
-            shape = _sized(shape, size, spec)
-        single = spec._replace(shape=tuple(shape)) if shape else spec
+            single = single._replace(shape=tuple(_sized(list(single.shape or ()), size, spec)))
         for start in range(0, len(paths), count):
             progress.report("Reading images", start / len(paths))
             group = [paths[(start + at) % len(paths)] for at in range(count)]
@@ -81,6 +93,27 @@ class CalibrationFiles:
                         f"{path} differ in size: give one size with --size"
                     )
             yield Batch(str(group[0]), {spec.name: np.concatenate(images)})
+
+
+def _of_kind(paths: Sequence[Path], suffixes: set[str]) -> list[Path]:
+    return [path for path in paths if path.suffix.lower() in suffixes]
+
+
+def _one_image(spec: TensorSpec) -> tuple[TensorSpec, int]:
+    """The input with a batch of one, and how many it takes at a time."""
+    if spec.shape and len(spec.shape) == 4 and isinstance(count := spec.shape[0], int):
+        return spec._replace(shape=(1, *spec.shape[1:])), count
+    return spec, 1
+
+
+def _fits(path: Path, specs: Sequence[TensorSpec]) -> bool:
+    ((name, _, shape),) = specs
+    try:
+        arrays, _ = read_inputs([str(path)], specs, ImageRecipe())
+        check_shape(name, shape or (), arrays[name].shape)
+    except (InputError, KeyError):
+        return False
+    return True
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:

@@ -27,8 +27,8 @@ class ImageRecipe:
     bgr: bool = False
 
 
-def _layout(spec: TensorSpec) -> tuple[str, dict[str, int | str]]:
-    """The one order of axes that the declared shape allows, and the size of each."""
+def layouts(spec: TensorSpec) -> list[tuple[str, dict[str, int | str]]]:
+    """Each order of axes that the declared shape allows for one image, and the sizes by axis."""
     shape = spec.shape or ()
     fits = []
     for layout in _LAYOUTS.get(len(shape), []):
@@ -39,7 +39,11 @@ def _layout(spec: TensorSpec) -> tuple[str, dict[str, int | str]]:
     # One grey channel in front is the same array as a batch of one.
     if len(fits) > 1 and fits[-1][0] == "NHW":
         fits.pop()
-    if len(fits) != 1:
+    return fits
+
+
+def _layout(spec: TensorSpec) -> tuple[str, dict[str, int | str]]:
+    if len(fits := layouts(spec)) != 1:
         raise InputError(
             f"cannot tell where the channels of an image go in the input {spec}: fix its shape "
             "with --shape, or give an .npy file"
