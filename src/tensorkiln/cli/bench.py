@@ -82,8 +82,10 @@ def _print_report(report: Mapping[str, Any]) -> None:
         ["compile", f"{report['compile_seconds']:.2f} s"],
         ["host ops", str(len(report["host_ops"]))],
         ["latency", _LATENCY.format(**report)],
-        ["rate", rate.format(**report)],
     ]
+    # Only native kernels count their work.
+    if report["gflops"]:
+        rows.append(["rate", rate.format(**report)])
     for name, peer in report["peers"].items():
         if "failure" in peer:
             rows.append([name, f"cannot run this model: {peer['failure']}"])

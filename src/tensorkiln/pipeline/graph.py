@@ -125,7 +125,7 @@ def refuse_unknown_ops(module: Module) -> None:
         raise UnsupportedError(
             f"the model uses ops that tensorkiln does not know: {', '.join(names)}. Define them "
             "with tensorkiln.custom_op (on the command line, in a file given to --plugin), or cut "
-            "them off with inputs= and outputs="
+            "them off with inputs= and outputs= (--from and --to)"
         )
 
 
