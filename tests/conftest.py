@@ -19,3 +19,15 @@ def test_data():
     if not folder:
         pytest.skip("KILN_TEST_DATA is not set")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def kiln(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, in an empty folder."""
+    # Not at the top, since the variables above must be set first.
+    from cli_support import command_in
+
+    from tensorkiln import pipeline
+
+    yield command_in(tmp_path, monkeypatch, capsys)
+    pipeline.CUSTOM_OPS.clear()

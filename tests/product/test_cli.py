@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
-from cli_support import command_in
 from onnx import helper
 from onnx_support import assert_same, make_model, normal, op_model, parse_model, run_ort
 from PIL import Image
@@ -27,12 +26,11 @@ X = normal(2, 3)
 
 
 @pytest.fixture
-def kiln(tmp_path, monkeypatch, capsys):
-    """Runs the command in this process, in a folder that holds sub.onnx and its inputs."""
-    run = command_in(tmp_path, monkeypatch, capsys)
+def kiln(kiln):
+    """Its folder holds sub.onnx and its inputs."""
     onnx.save(parse_model("g (float[n, 3] a, float[3] b) => (y) { y = Sub(a, b) }"), "sub.onnx")
     np.savez("in.npz", a=X, b=X[0])
-    return run
+    return kiln
 
 
 def test_run_writes_outputs_and_reports_them(kiln):
