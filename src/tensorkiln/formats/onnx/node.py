@@ -6,7 +6,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -102,11 +102,14 @@ class Node:
             raise self.error(f"the attribute '{name}' is missing")
         return self.attributes.get(name, default)
 
-    def choice(self, name: str, options: Mapping[Any, Any], default: Any = _REQUIRED) -> Any:
-        """What `options` holds for an attribute's value."""
+    def one_of(self, name: str, options: Collection[Any], default: Any = _REQUIRED) -> Any:
         if (key := self.attr(name, default)) not in options:
             raise self.error(f"{name} is {key!r}, not one of {', '.join(map(str, options))}")
-        return options[key]
+        return key
+
+    def choice(self, name: str, options: Mapping[Any, Any], default: Any = _REQUIRED) -> Any:
+        """What `options` holds for an attribute's value."""
+        return options[self.one_of(name, options, default)]
 
     def dtype(self, name: str, default: DType = _REQUIRED) -> DType:
         """An attribute that names an element type."""

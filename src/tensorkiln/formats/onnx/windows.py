@@ -9,9 +9,7 @@ from tensorkiln.formats.onnx.node import Node
 from tensorkiln.ir import Dim, dims
 
 Pair = tuple[Dim, Dim]
-AUTO_PADS = {name: name for name in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")} | {
-    "": "NOTSET"
-}
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 class Window(NamedTuple):
@@ -49,8 +47,7 @@ def halves(total: Dim, auto_pad: str) -> Pair:
 
 
 def auto_pad(node: Node) -> str:
-    choice: str = node.choice("auto_pad", AUTO_PADS, "NOTSET")
-    return choice
+    return str(node.one_of("auto_pad", _AUTO_PADS)) if node.attr("auto_pad", "") else "NOTSET"
 
 
 def per_axis(node: Node, name: str, count: int, default: int, least: int) -> Sequence[int]:

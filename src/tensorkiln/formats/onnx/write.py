@@ -22,6 +22,7 @@ from tensorkiln.formats.onnx.writing import (  # noqa: F401  (each enters its ru
     elementwise,
     grids,
     guards,
+    host,
     layers,
     movement,
     norms,
@@ -30,7 +31,13 @@ from tensorkiln.formats.onnx.writing import (  # noqa: F401  (each enters its ru
     windows,
 )
 from tensorkiln.formats.onnx.writing.fusions import prevent_wrong_fusions
-from tensorkiln.formats.onnx.writing.graph import Graph, Serializer, Sizes, Tensor, value_info
+from tensorkiln.formats.onnx.writing.graph import (
+    DeclaredShape,
+    Graph,
+    Serializer,
+    Tensor,
+    value_info,
+)
 from tensorkiln.formats.onnx.writing.storage import store
 from tensorkiln.formats.onnx.writing.writer import RULES, NeedsOpset, Writer
 from tensorkiln.formats.reading import unique_name
@@ -149,7 +156,7 @@ def _declare_signature(graph: onnx.GraphProto, module: Module, declared: dict[st
     # Runtimes take equal names for equal sizes, so a name that the source reused must not be.
     meanings = {name: size for size, name in known.items()}
 
-    def shape(name: str, value: Value) -> Sizes:
+    def shape(name: str, value: Value) -> DeclaredShape:
         given = declared.get(name) or ()
         sizes: list[int | str | None] = []
         for axis, size in enumerate(value.shape):

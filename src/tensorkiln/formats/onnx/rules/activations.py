@@ -6,21 +6,21 @@ from collections.abc import Callable
 
 from tensorkiln import ops
 from tensorkiln.formats.onnx.node import Node, reads
+from tensorkiln.formats.onnx.rules.elementwise import as_real
 from tensorkiln.ir import Value, dims
-from tensorkiln.ir.types import F64, FLOATS, INTEGERS
+from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops import Builder
 
 _Activation = Callable[[Node, Builder, Value], Value]
 
 
 def _activation(op_type: str) -> Callable[[_Activation], _Activation]:
-    """A rule of one input, whose steps are not rounded to sixteen bits or to integers."""
+    """A rule of one input, which it is given as a real number."""
 
     def enter(function: _Activation) -> _Activation:
         @reads(op_type)
         def rule(node: Node, b: Builder, x: Value) -> Value:
-            wide = b.cast(x, F64) if x.dtype in INTEGERS else b.widen(x)
-            return b.cast(function(node, b, wide), x.dtype)
+            return b.cast(function(node, b, as_real(b, x)), x.dtype)
 
         return function
 

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.formats.common import branching as common
-from tensorkiln.formats.common.containers import (
-    Absent,
-    Anything,
-)
+from tensorkiln.formats.common.containers import Absent, Anything
 from tensorkiln.formats.needs import NotStatic
 from tensorkiln.formats.onnx.node import Node, reads
 from tensorkiln.ir import Value

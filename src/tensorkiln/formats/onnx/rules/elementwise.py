@@ -62,6 +62,11 @@ _MIRRORED = {"Greater": ops.less, "GreaterOrEqual": ops.less_equal}
 _VARIADIC = {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}
 
 
+def as_real(b: Builder, x: Value) -> Value:
+    """In a dtype in which the steps of a formula are not rounded to sixteen bits or to integers."""
+    return b.cast(x, F64) if x.dtype in INTEGERS else b.widen(x)
+
+
 @reads(*_UNARY)
 def unary(node: Node, b: Builder, x: Value) -> Value:
     return b.apply(_UNARY[node.op_type], x)

@@ -86,15 +86,11 @@ def _resize(b: Builder, x: Value, axes: Sequence[Axis], method: Method) -> Value
     return b.emit(ops.resize, x, shape=shape, scales=scales, crops=crops, **method._asdict())
 
 
-def _names(*names: str) -> dict[str, str]:
-    return {name: name for name in names}
-
-
 def _mode(node: Node) -> str:
     older = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
     default = "linear" if node.op_type == "GridSample" else "nearest"
-    mode: str = node.choice("mode", _names(*resizing.SUPPORT) | older, default)
-    return mode
+    mode: str = node.one_of("mode", [*resizing.SUPPORT, *older], default)
+    return older.get(mode, mode)
 
 
 @reads("Resize", since=11)
@@ -108,8 +104,8 @@ def resize(
 ) -> Value:
     method = Method(
         _mode(node),
-        node.choice("coordinate_transformation_mode", _names(*resizing.COORDINATES), "half_pixel"),
-        node.choice("nearest_mode", _names(*resizing.ROUNDINGS), "round_prefer_floor"),
+        node.one_of("coordinate_transformation_mode", resizing.COORDINATES, "half_pixel"),
+        node.one_of("nearest_mode", resizing.ROUNDINGS, "round_prefer_floor"),
         node.attr("cubic_coeff_a", -0.75),
         bool(node.attr("exclude_outside", 0)),
         bool(node.attr("antialias", 0)),
@@ -156,7 +152,7 @@ def grid_sample(node: Node, b: Builder, x: Value, grid: Value) -> Value:
         x,
         b.conform(grid, [x.shape[0], *grid.shape[1:-1], x.rank - 2]),
         mode=_mode(node),
-        padding=node.choice("padding_mode", _names(*sampling.PADDINGS), "zeros"),
+        padding=node.one_of("padding_mode", sampling.PADDINGS, "zeros"),
         align_corners=bool(node.attr("align_corners", 0)),
         channels_last=False,
     )

@@ -13,7 +13,7 @@ from tensorkiln.ops import Builder
 def negative_log_likelihood(
     node: Node, b: Builder, x: Value, labels: Value, weights: Value | None = None
 ) -> Value:
-    reduction = node.choice("reduction", {name: name for name in ("none", "sum", "mean")}, "mean")
+    reduction = node.one_of("reduction", ("none", "sum", "mean"), "mean")
     labels = b.cast(b.conform(labels, [x.shape[0], *x.shape[2:]]), I64)
     counted = b.full(labels.shape, True, BOOL)
     if "ignore_index" in node.attributes:

@@ -9,6 +9,7 @@ from tensorkiln import ops
 from tensorkiln.formats.onnx.node import Node, reads
 from tensorkiln.formats.onnx.rules.convolution import conv
 from tensorkiln.formats.onnx.rules.normalization import group_normalised, normalised
+from tensorkiln.formats.onnx.rules.products import gemm
 from tensorkiln.ir import Value
 from tensorkiln.ir.types import I32
 from tensorkiln.ops import Builder
@@ -145,12 +146,13 @@ def oriented(node: Node, b: Builder, x: Value, side: str) -> Value:
     return b.swap_axes(x, x.rank - 2, x.rank - 1) if flipped else x
 
 
-@reads_microsoft("FusedMatMul", "TransposeMatMul", "FusedGemm")
-def fused_product(node: Node, b: Builder, x: Value, y: Value, bias: Value | None = None) -> Value:
-    def scaled(value: Value, name: str) -> Value:
-        return value if node.attr(name, 1) == 1 else b.mul(value, node.attr(name))
+@reads_microsoft("FusedMatMul", "TransposeMatMul")
+def fused_matmul(node: Node, b: Builder, x: Value, y: Value) -> Value:
+    product = b.matmul(oriented(node, b, x, "A"), oriented(node, b, y, "B"))
+    return product if node.attr("alpha", 1) == 1 else b.mul(product, node.attr("alpha"))
 
-    product = scaled(b.matmul(oriented(node, b, x, "A"), oriented(node, b, y, "B")), "alpha")
+
+@reads_microsoft("FusedGemm")
+def fused_gemm(node: Node, b: Builder, x: Value, y: Value, bias: Value | None = None) -> Value:
     given = [node.attr(name, None) for name in ("activation_alpha", "activation_beta")]
-    addend = scaled(bias, "beta") if bias and node.attr("beta", 1) else None
-    return _activated(node, b, plus(b, product, addend), given)
+    return _activated(node, b, gemm(node, b, x, y, bias), given)

@@ -160,7 +160,7 @@ def quantized_embedding(
 
 def _unpacked(node: Node, b: Builder, packed: Value, count: Dim) -> Value:
     """The first `count` fields along the last axis, whose bytes hold them lowest first."""
-    bits = node.choice("bits", {2: 2, 4: 4, 8: 8}, 4)
+    bits = node.one_of("bits", (2, 4, 8), 4)
     fields = [
         b.and_(b.apply(ops.shift_right, packed, shift), 2**bits - 1) for shift in range(0, 8, bits)
     ]

@@ -43,7 +43,7 @@ def _layer(
     **attrs: Any,
 ) -> Sequence[Value]:
     (x, weights, recurrence), (bias, lengths, *states) = inputs, optional
-    direction = node.choice("direction", {name: name for name in DIRECTIONS}, "forward")
+    direction = node.one_of("direction", DIRECTIONS, "forward")
     (gates, usual), ways = _CELLS[kind], len(DIRECTIONS[direction])
     if batch_first := node.attr("layout", 0):
         x, states = b.swap_axes(x, 0, 1), [state and b.swap_axes(state, 0, 1) for state in states]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tensorkiln import ops
 from tensorkiln.formats.onnx.node import Node, reads
+from tensorkiln.formats.onnx.rules.elementwise import as_real
 from tensorkiln.formats.onnx.rules.shapes import distinct_axes, listed_axes, natural_sizes
 from tensorkiln.ir import Dim, Value
 from tensorkiln.ir.types import F64, INTEGERS
@@ -24,10 +25,6 @@ def _axes(node: Node, x: Value, axes: Value | None) -> list[int]:
 def _reduce(node: Node, b: Builder, combine: str, x: Value, axes: Value | None) -> Value:
     listed = _axes(node, x, axes)
     return b.reduce(combine, x, listed, keepdims=bool(node.attr("keepdims", 1))) if listed else x
-
-
-def _real(b: Builder, x: Value) -> Value:
-    return b.cast(x, F64) if x.dtype in INTEGERS else b.widen(x)
 
 
 @reads(*_PLAIN)
@@ -57,20 +54,20 @@ def reduce_sum_square(node: Node, b: Builder, x: Value, axes: Value | None = Non
 
 @reads("ReduceL2")
 def reduce_l2(node: Node, b: Builder, x: Value, axes: Value | None = None) -> Value:
-    real = _real(b, x)
+    real = as_real(b, x)
     return b.cast(b.sqrt(_reduce(node, b, "sum", b.mul(real, real), axes)), x.dtype)
 
 
 @reads("ReduceLogSum")
 def reduce_log_sum(node: Node, b: Builder, x: Value, axes: Value | None = None) -> Value:
-    return b.cast(b.log(_reduce(node, b, "sum", _real(b, x), axes)), x.dtype)
+    return b.cast(b.log(_reduce(node, b, "sum", as_real(b, x), axes)), x.dtype)
 
 
 @reads("ReduceLogSumExp")
 def reduce_log_sum_exp(node: Node, b: Builder, x: Value, axes: Value | None = None) -> Value:
     if not (listed := _axes(node, x, axes)):
         return x
-    real = _real(b, x)
+    real = as_real(b, x)
     peak = b.reduce("max", real, listed, keepdims=True)
     shift = b.select(b.less(b.abs(peak), math.inf), peak, 0)
     total = _reduce(node, b, "sum", b.exp(b.sub(real, shift)), axes)

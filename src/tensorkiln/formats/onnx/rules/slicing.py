@@ -179,7 +179,7 @@ def pad(
 def _pad(
     node: Node, b: Builder, x: Value, amounts: Sequence[Dim], value: Value, axes: Sequence[int]
 ) -> Value:
-    mode = node.choice("mode", {m: m for m in ("constant", "edge", "reflect", "wrap")}, "constant")
+    mode = node.one_of("mode", ("constant", "edge", "reflect", "wrap"), "constant")
     if len(amounts) != 2 * len(axes):
         raise node.error(f"has {len(amounts)} pads for {len(axes)} axes")
     pads: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank

@@ -71,10 +71,10 @@ def element_type(dtype: DType) -> int:
     return helper.np_dtype_to_tensor_dtype(dtype)
 
 
-Sizes = Sequence[int | str | None]
+DeclaredShape = Sequence[int | str | None]
 
 
-def value_info(name: str, type: Type, shape: Sizes | None = None) -> onnx.ValueInfoProto:
+def value_info(name: str, type: Type, shape: DeclaredShape | None = None) -> onnx.ValueInfoProto:
     """Unless `shape` is given, only the sizes that are numbers are declared."""
     if shape is None and type.shape is not None:
         shape = [size if isinstance(size, int) else None for size in type.shape]

@@ -13,7 +13,7 @@ from tensorkiln.formats.onnx.writing.writer import Writer, writes
 from tensorkiln.ir import Dim, Op, Shape, Value, dims
 from tensorkiln.ir.dims import Compound
 from tensorkiln.ir.limits import LARGEST_SIZE
-from tensorkiln.ir.types import BOOL, F32, HALVES, I32, I64, U8
+from tensorkiln.ir.types import BOOL, F32, HALVES, I64, U8
 
 _END, _BEFORE_START = 2**63 - 1, -(2**63) + 1
 _COMBINES = {"sum": ("add", 16), "prod": ("mul", 16), "max": ("max", 18), "min": ("min", 18)}
@@ -76,6 +76,12 @@ def reshaped(w: Writer, x: Tensor | Value, old: Shape, new: Shape) -> Tensor:
     if 0 in new:
         w.need(14, "a Reshape to a size of zero")
     return w.node("Reshape", x, w.sizes.vector(new), allowzero=1 if w.opset >= 14 else None)
+
+
+def reshaped_directly(w: Writer, value: Value, shape: Shape) -> Tensor:
+    """In one step from the tensor that `value` is a reshape of, if there is one."""
+    source = op.operands[0] if (op := value.producer(ops.reshape)) else value
+    return reshaped(w, source, source.shape, shape)
 
 
 @writes(ops.reshape)
@@ -278,8 +284,9 @@ def pad(w: Writer, op: Op) -> Tensor:
 
 def _indices(w: Writer, op: Op) -> Tensor:
     indices = op.operands[1]
-    narrow = indices.dtype == I32 and op.kind not in (ops.gather_nd, ops.scatter_nd)
-    return w.tensor(indices) if narrow else w.cast(indices, I64)
+    return (
+        w.cast(indices, I64) if op.kind in (ops.gather_nd, ops.scatter_nd) else w.indices(indices)
+    )
 
 
 @writes(ops.gather, ops.gather_elements)

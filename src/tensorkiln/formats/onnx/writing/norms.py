@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.formats.onnx.writing.elementwise import without_leading_ones
 from tensorkiln.formats.onnx.writing.graph import Tensor
-from tensorkiln.formats.onnx.writing.movement import reshaped
+from tensorkiln.formats.onnx.writing.movement import reshaped, reshaped_directly
 from tensorkiln.formats.onnx.writing.windows import as_vector
 from tensorkiln.formats.onnx.writing.writer import Writer, writes
 from tensorkiln.ir import Op, Value
@@ -33,8 +33,7 @@ def _spread(w: Writer, value: Value, x: Value, axes: Sequence[int]) -> Tensor:
     if value.constant is not None:
         array = np.broadcast_to(value.constant.reshape(own), full)  # type: ignore[arg-type]
         return w.constant(array, hint=value.name)
-    source = op.operands[0] if (op := value.producer(ops.reshape)) else value
-    tensor = reshaped(w, source, source.shape, own)
+    tensor = reshaped_directly(w, value, own)
     return tensor if own == full else w.node("Expand", tensor, w.sizes.vector(full))
 
 
@@ -95,12 +94,11 @@ def group_norm(w: Writer, op: Op) -> Tensor | None:
     fits = op.shape[:2] == (batch, groups * members) and len(op.shape) > 2
     if not (fits and _is_fixed(norm, [1, 2]) and all(_varies_within(v, [1, 2]) for v in given)):
         return None
-    source = split.operands[0] if (split := grouped.producer(ops.reshape)) else grouped
     parameters = [
         reshaped(w, _spread(w, value, grouped, [1, 2]), (groups, members), op.shape[1:2])
         for value in given
     ]
-    x = reshaped(w, source, source.shape, op.shape)
+    x = reshaped_directly(w, grouped, op.shape)
     return w.compute("GroupNormalization", x, *parameters, num_groups=groups, epsilon=norm.epsilon)
 
 

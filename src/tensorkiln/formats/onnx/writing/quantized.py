@@ -11,11 +11,11 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.formats.grids import grid_of
 from tensorkiln.formats.onnx.writing.graph import Tensor, element_type
-from tensorkiln.formats.onnx.writing.movement import reshaped
+from tensorkiln.formats.onnx.writing.movement import reshaped, reshaped_directly
 from tensorkiln.formats.onnx.writing.windows import as_vector, conv_input, own_layout
 from tensorkiln.formats.onnx.writing.writer import Writer, writes
 from tensorkiln.ir import Array, Op, Shape, Value, dims
-from tensorkiln.ir.types import F16, F32, I8, I16, I32, I64, U8, U16
+from tensorkiln.ir.types import F16, F32, I8, I16, I32, U8, U16
 from tensorkiln.ops.folding import SMALL
 from tensorkiln.ops.quantized import unpack_half
 from tensorkiln.passes.matching import either_order, scalar, uniform
@@ -65,8 +65,7 @@ def _spread(w: Writer, value: Value, grid: Shape, shape: Shape) -> Tensor:
         return w.constant(array, hint=value.name)
     if value.size != dims.product(grid):
         return reshaped(w, w.node("Expand", value, w.sizes.vector(grid)), grid, shape)
-    source = op.operands[0] if (op := value.producer(ops.reshape)) else value
-    return reshaped(w, source, source.shape, shape)
+    return reshaped_directly(w, value, shape)
 
 
 @writes(ops.quantize, ops.dequantize, when=_has_linear)
@@ -137,8 +136,7 @@ def four_bit_table(w: Writer, op: Op) -> Tensor | None:
     (data,) = _in_four_bits(w, [w.tensor(table)])
     if data.dtype == I8:
         return None
-    places = w.tensor(indices) if indices.dtype == I32 else w.cast(indices, I64)
-    return w.node("Gather", w.cast(data, I8), places, axis=op.axis)
+    return w.node("Gather", w.cast(data, I8), w.indices(indices), axis=op.axis)
 
 
 @writes(unpack_half)

@@ -57,12 +57,12 @@ def top_k(w: Writer, op: Op) -> list[Tensor]:
     return [w.cast(values, x.dtype), places]
 
 
-def are_trailing(axes: Sequence[int], rank: int) -> bool:
+def _are_trailing(axes: Sequence[int], rank: int) -> bool:
     return bool(axes) and tuple(axes) == tuple(range(rank - len(axes), rank))
 
 
 def _has_softmax(op: Op, opset: int) -> bool:
-    return are_trailing(op.axes, op.result.rank) or (opset >= 13 and len(op.axes) == 1)
+    return _are_trailing(op.axes, op.result.rank) or (opset >= 13 and len(op.axes) == 1)
 
 
 @writes(ops.softmax, ops.log_softmax, when=_has_softmax)

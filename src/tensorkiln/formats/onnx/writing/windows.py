@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.formats.onnx.windows import Pair, Window
 from tensorkiln.formats.onnx.writing.graph import Tensor
-from tensorkiln.formats.onnx.writing.movement import padded, reshaped
+from tensorkiln.formats.onnx.writing.movement import padded, reshaped, reshaped_directly
 from tensorkiln.formats.onnx.writing.writer import Input, Writer, writes
 from tensorkiln.ir import Dim, Op, Shape, Value, dims
 from tensorkiln.ir.types import F32, FLOATS, I8, U8
@@ -105,10 +105,7 @@ def as_vector(w: Writer, value: Value, axis: int, length: Dim) -> Tensor | None:
     if value.constant is not None and isinstance(length, int):
         flat = value.constant.reshape(-1)
         return w.constant(flat if flat.size == length else np.repeat(flat, length), hint=value.name)
-    if value.size != length:
-        return None
-    source = op.operands[0] if (op := value.producer(ops.reshape)) else value
-    return reshaped(w, source, source.shape, (length,))
+    return reshaped_directly(w, value, (length,)) if value.size == length else None
 
 
 @writes(ops.add, first=True)

@@ -208,6 +208,10 @@ class Writer:
             return self.constant(tensor.array.astype(dtype))
         return self.node("Cast", tensor, dtype=dtype, to=element_type(dtype))
 
+    def indices(self, value: Value) -> Tensor:
+        """For an op that takes int32 or int64."""
+        return self.tensor(value) if value.dtype == I32 else self.cast(value, I64)
+
     def with_axes(self, op_type: str, x: Input, axes: Sequence[int], **attributes: Any) -> Tensor:
         """An op whose `axes` were an attribute before they became an input."""
         make = self.compute if op_type.startswith("Reduce") else self.node
