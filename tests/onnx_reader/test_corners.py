@@ -59,6 +59,30 @@ def test_agrees_with_onnx_runtime(name, tmp_path):
     assert_same(run_ort(path, feeds), expected)
 
 
+def opened(*shapes):
+    return [Sym(normal(*shape, seed=i), *[None] * len(shape)) for i, shape in enumerate(shapes)]
+
+
+OPEN_WEIGHTS = {
+    "CausalConvWithState": (opened((1, 4, 3), (4, 1, 2)), {"outputs": 2}),
+    "LinearAttention": (
+        [*opened(*[(1, 3, 8)] * 3), None, *opened((1, 3, 2))],
+        {"q_num_heads": 2, "kv_num_heads": 2, "update_rule": "gated", "outputs": 2},
+    ),
+}
+
+
+@pytest.mark.parametrize("op_type", OPEN_WEIGHTS)
+def test_every_size_of_the_weights_may_be_open(op_type):
+    inputs, options = OPEN_WEIGHTS[op_type]
+    model, feeds = op_model(op_type, *inputs, opset=27, **options)
+    assert_same(run_ours(model, feeds), ReferenceEvaluator(model).run(None, feeds))
+
+
+def test_open_filters_of_a_transposed_convolution_may_be_in_groups():
+    check_model(*op_model("ConvTranspose", *opened((1, 4, 3), (4, 1, 2)), group=2))
+
+
 def test_a_scale_of_zero_attends_to_all_keys_alike():
     mean = np.broadcast_to(KV.mean(2, keepdims=True), Q.shape)
     assert_same(run_ours(*op_model("Attention", Q, KV, KV, opset=23, scale=0.0)), [mean])
@@ -108,6 +132,13 @@ def test_an_output_with_the_name_of_an_input_is_renamed(tmp_path):
     tk.save(graph, path := tmp_path / "model.onnx")
     onnx.checker.check_model(path, full_check=True)
     assert_same(run_ort(path, {"x": Q}), [-Q])
+
+
+@pytest.mark.parametrize(("dtype", "opset"), [(np.float32, 12), (np.float16, 18)])
+def test_an_opset_without_a_quantizer_gets_arithmetic(dtype, opset, tmp_path):
+    model, feeds = op_model("QuantizeLinear", Q.astype(dtype), Const([1 / 8, 1 / 32], dtype))
+    tk.save(tk.load(model), path := tmp_path / "model.onnx", opset=opset)
+    assert_same(run_ort(path, feeds), run_ort(model, feeds))
 
 
 def test_bfloat16_needs_opset_13(tmp_path):

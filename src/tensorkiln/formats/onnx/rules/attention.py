@@ -240,7 +240,7 @@ def linear_attention(
     q, k = by_head(q, keyed, 1, asking // keyed, depth), by_head(k, keyed, 1, 1, depth)
     v = by_head(v, keyed, repeats, 1, width)
     if decay:
-        decay = b.exp(by_head(decay, keyed, repeats, decay.shape[2] // heads, 1))
+        decay = b.exp(by_head(decay, keyed, repeats, node.static_size(decay.shape[2]) // heads, 1))
     if rate:
         rate = by_head(rate, *((1, 1) if rate.shape[2] == 1 else (keyed, repeats)), 1, 1)
     shape = [batch, keyed, repeats, depth, width]

@@ -52,7 +52,8 @@ def conv_transpose(
     node: Node, b: Builder, x: Value, filters: Value, bias: Value | None = None
 ) -> Value:
     kernel = [node.static_size(size) for size in _kernel(node, b, x, filters)]
-    filters = b.conform(filters, [*filters.shape[:2], *kernel])
+    depth = node.static_size(filters.shape[0]) if node.attr("group", 1) > 1 else filters.shape[0]
+    filters = b.conform(filters, [depth, filters.shape[1], *kernel])
     x = b.conform(x, [x.shape[0], filters.shape[0], *x.shape[2:]])
     mode, wanted = windows.auto_pad(node), node.attr("output_shape", ())[-len(kernel) :]
     extras = windows.per_axis(node, "output_padding", len(kernel), 0, 0)
@@ -122,6 +123,7 @@ def causal_conv(
     shape = [batch, channels, history]
     joined = b.concat([b.full(shape, 0, x.dtype) if past is None else b.conform(past, shape), x], 2)
     groups = node.static_size(channels)
+    filters = b.conform(filters, [groups, 1, filters.shape[2]])
     result = b.conv(b.widen(joined), b.widen(filters), dilations=[dilation], groups=groups)
     result = add_bias(b, result, bias and b.widen(bias))
     if node.choice("activation", {"none": False, "silu": True, "swish": True}, "none"):

@@ -144,10 +144,10 @@ def float16_weights(w: Writer, op: Op) -> Tensor:
     return w.cast(op.operands[0], F32)
 
 
-@writes(ops.quantize, first=True, when=lambda op, opset: opset >= 12 and op.result.dtype == U8)
+@writes(ops.quantize, first=True, when=_has_linear)
 def clamped(w: Writer, op: Op) -> Tensor | None:
     """A clamp before the QuantizeLinear would keep a layer from being fused, so it comes after."""
-    if (grid := grid_of(op)) is None:
+    if w.opset < 12 or op.result.dtype != U8 or (grid := grid_of(op)) is None:
         return None
     x, ends = op.operands[0], np.array([0, 255], U8)
     while clamp := x.producer(ops.maximum, ops.minimum):
