@@ -97,8 +97,9 @@ class _Links:
 
     def _bias_overflows(self, product: Node, x: Node, weights: Node) -> bool:
         """It puts a float bias on the grid of the sums, whether or not int32 can hold that."""
-        added = self.addends.get(product.outputs[0])
-        bias = _stored(product.inputs[2] or added if len(product.inputs) > 2 else added)
+        bias = _stored(product.inputs[2]) if len(product.inputs) > 2 else None
+        if product.op_type == "MatMul" and _stored(weights.inputs[0]) is not None:
+            bias = _stored(self.addends.get(product.outputs[0]))
         first, second = _stored(x.inputs[1]), _stored(weights.inputs[1])
         if bias is None or first is None or second is None or first.size != 1:
             return False
