@@ -113,7 +113,9 @@ def local_path(source: str | os.PathLike[str]) -> Path:
         _format_of_folder(path)
         return path
     try:
-        path.open("rb").close()
+        # Closing a named pipe would end its writer, and the next open would wait for ever.
+        if not path.is_fifo():
+            path.open("rb").close()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or str(error)
         raise ModelError(f"cannot read the model {text}: {reason.lower()}") from None

@@ -42,7 +42,7 @@ def atan2(b: Builder, y: Value, x: Value) -> Value:
         return b.or_(b.less(z, 0), b.less(b.div(1, z), 0))
 
     # Two zeros, and two infinities, have no quotient.
-    tie = b.mul(b.apply(ops.sign, x), b.apply(ops.sign, y))
+    tie = b.select(b.equal(y, 0), y, b.mul(b.apply(ops.sign, x), b.apply(ops.sign, y)))
     angle = b.apply(ops.atan, b.select(b.equal(b.abs(x), b.abs(y)), tie, b.div(y, x)))
     half_turn = b.select(is_negative(y), b.tensor(-math.pi, y.dtype), math.pi)
     return b.select(is_negative(x), b.add(angle, half_turn), angle)

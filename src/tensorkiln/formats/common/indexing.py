@@ -20,7 +20,8 @@ def reduce(node: Context, b: Builder, x: Value, axes: Value, combine: str, keepd
         return b.reduce(combine, x, listed, keepdims=keepdims)
     if x.dtype in FLOATS:
         return b.mean(x, listed, keepdims=keepdims)
-    total = b.reduce("sum", b.cast(x, I64), listed, keepdims=keepdims)
+    wide = x if x.dtype.itemsize == I64.itemsize else b.cast(x, I64)
+    total = b.reduce("sum", wide, listed, keepdims=keepdims)
     return b.cast(b.div(total, dims.maximum(dims.product(x.shape[i] for i in listed), 1)), x.dtype)
 
 

@@ -92,6 +92,7 @@ def range_(node: Context, b: Builder, *bounds: Value) -> Value:
     else:
         (first,), (last,), (step,) = map(node.sizes, (start, limit, delta))
         sign = 1 - 2 * dims.less(step, 0)
+        b.require_at_least(step * sign, 1, "its step is zero")
         count = dims.ceil_div((last - first) * sign, dims.maximum(step * sign, 1))
     return b.add(b.mul(b.cast(b.iota(dims.maximum(count, 0)), start.dtype), delta), start)
 
