@@ -25,8 +25,6 @@ import os
 import sys
 from pathlib import Path
 
-import platformdirs
-
 from benchmarks import cases, decode, latency, startup
 from tensorkiln.backends.cpu.peak import measure_peak
 from tensorkiln.backends.cpu.system import processor_name
@@ -52,7 +50,7 @@ def parse_arguments():
         "python -m benchmarks", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
-    zoo = os.environ.get("BENCHMARK_ZOO") or platformdirs.user_cache_path("tensorkiln-zoo")
+    zoo = cases.zoo_folder()
     add("suites", nargs="*", metavar="SUITE", help="by default, zoo, startup and decode")
     add("--zoo", type=Path, default=zoo, help="where the zoo is kept (BENCHMARK_ZOO; %(default)s)")
     add("--folder", type=Path, help="NAME.onnx with NAME.npz, or models listed in an index.json")
@@ -81,6 +79,7 @@ def module(name):
 
 def main():
     options = parse_arguments()
+    # For the engines' processes. This one has loaded NumPy already.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     engines = ["tensorkiln", *installed_peers(["all"])]
     versions = {name: importlib.metadata.version(name) for name in engines}

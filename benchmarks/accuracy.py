@@ -16,7 +16,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 from PIL import Image
 
 import tensorkiln as tk
@@ -210,9 +209,10 @@ def setting(text):
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks.accuracy")
     add = parser.add_argument
-    zoo = os.environ.get("BENCHMARK_ZOO") or platformdirs.user_cache_path("tensorkiln-zoo")
     add("models", nargs="*", metavar="MODEL", help=f"by default {', '.join(TASKS)}")
-    add("--zoo", type=Path, default=zoo, help="where the zoo is kept (BENCHMARK_ZOO)")
+    add(
+        "--zoo", type=Path, default=cases.zoo_folder(), help="where the zoo is kept (BENCHMARK_ZOO)"
+    )
     add(
         "--set",
         type=int,

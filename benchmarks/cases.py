@@ -2,12 +2,14 @@
 
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 
 from tensorkiln.errors import KilnError
 from tensorkiln.tools.files import read_npz
@@ -36,6 +38,10 @@ def chosen(names, options):
     if not found or (alone and set(options.models or ()) - set(found)):
         raise KilnError(f"choose --models from {', '.join(names) or 'a folder that holds some'}")
     return found
+
+
+def zoo_folder():
+    return Path(os.environ.get("BENCHMARK_ZOO") or platformdirs.user_cache_path("tensorkiln-zoo"))
 
 
 def exported(folder, names):

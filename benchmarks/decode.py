@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from benchmarks.latency import ENGINES, cell, contest, notes_of
-from benchmarks.report import print_table
+from benchmarks.latency import ENGINES, contest
+from benchmarks.report import cell, notes_of, print_table
 from tensorkiln.tools.engines import Setup
 
 TOKENS = 64

@@ -7,7 +7,7 @@ import numpy as np
 
 import tensorkiln as tk
 from benchmarks import cases
-from benchmarks.report import print_table, progress, threads_label
+from benchmarks.report import notes_of, print_table, progress, threads_label
 from tensorkiln.tools.timing import time_calls
 
 SOURCES = {"resnet50": "microsoft/resnet-50", "vit": "google/vit-base-patch16-224"}
@@ -53,6 +53,5 @@ def measure(options):
         times = [f"{seconds * 1e3:.4g}" for seconds in row["seconds"].values()]
         figures = f"{row['ratio']:.2f}x", f"{row['error']:.1e}"
         table.append([row["model"], str(row["threads"]), *times, *figures])
-    notes = [f"- {row['model']}: FAILED: {row['problem']}" for row in rows if row["problem"]]
-    print_table("Input gradients, forward pass included", table, notes)
+    print_table("Input gradients, forward pass included", table, notes_of(rows))
     return rows

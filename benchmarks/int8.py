@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import os
-import statistics
 import sys
 import tempfile
 from dataclasses import dataclass, replace
@@ -12,13 +11,11 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln as tk
-from benchmarks import cases
-from benchmarks.latency import cell, notes_of
-from benchmarks.report import print_table, progress, threads_label
+from benchmarks import cases, turns
+from benchmarks.report import print_race, threads_label
 from tensorkiln.formats.sources import TFLITE
 from tensorkiln.tools import engines
 from tensorkiln.tools.compare import TOLERANCE, compare, relative_error
-from tensorkiln.tools.contest import race
 from tensorkiln.tools.files import read_npz
 from tensorkiln.tools.runtimes import RUNTIMES, Call, Workers
 
@@ -33,6 +30,8 @@ SAMPLES = 4
 # tensorkiln may be this far from the float model, or else twice as far as the farthest peer.
 LEAST_ERROR_LIMIT = 0.1
 INTEGER_MARGIN = 3e-2
+TFLITE_ENGINES = ("tensorkiln", "litert xnnpack")
+FIGURES = {"Ratio": ("ratio", "{:.2f}x"), "Error": ("error", "{:.2g}")}
 
 
 @dataclass(frozen=True)
@@ -146,18 +145,8 @@ engines.ENGINES.update(
 
 def contest(names, setup, inputs, options):
     """A row of results, and each engine's outputs. The first engine is tensorkiln."""
-    progress(f"{setup.model.stem}, {threads_label(setup.threads)}")
-    entrants = race(names, setup, inputs, seconds=options.seconds, rounds=options.rounds)
-    medians = {name: statistics.median(e.seconds) for name, e in entrants.items() if e.seconds}
-    ours, *peers = names
-    row = {"model": setup.model.stem, "threads": setup.threads, "seconds": medians}
-    row["problem"] = entrants[ours].failure
-    row["notes"] = [
-        f"{n} cannot run it: {entrants[n].failure[:160]}" for n in peers if n not in medians
-    ]
-    if ours in medians and len(medians) > 1:
-        row["ratio"] = min(medians[name] for name in peers if name in medians) / medians[ours]
-    return row, {name: entrants[name].outputs for name in medians}
+    row, entrants = turns.in_own_processes(names, setup, inputs, options)
+    return row, {name: entrants[name].outputs for name in row["seconds"]}
 
 
 def largest_error(found, expected):
@@ -190,7 +179,8 @@ def measure(options):
     for threads in options.threads:
         pairs = zip(chosen, expected, strict=True)
         rows = [zoo_row(case, threads, options, answer) for case, answer in pairs]
-        print_rows(f"int8, {threads_label(threads)}", ["tensorkiln int8", *QUANTIZERS], rows)
+        names = ["tensorkiln int8", *QUANTIZERS]
+        print_race(f"int8, {threads_label(threads)}", names, rows, FIGURES)
         results += rows
     return results
 
@@ -207,7 +197,7 @@ def tflite_row(path, arrays, threads, options):
     inputs = dict(zip((spec.name for spec in graph.inputs), arrays, strict=True))
     # LiteRT is always told the shapes, so tensorkiln is too.
     setup = Setup(path, threads, {name: x.shape for name, x in inputs.items()})
-    row, outputs = contest(["tensorkiln", "litert xnnpack"], setup, inputs, options)
+    row, outputs = contest(TFLITE_ENGINES, setup, inputs, options)
     if len(outputs) == 2:
         with Workers() as workers:
             call = Call(path, inputs, list(outputs["tensorkiln"]), plain=True)
@@ -232,22 +222,6 @@ def measure_tflite(options):
             for path, given in inputs.items()
             if path.stem in names
         ]
-        print_rows(f"TFLite, {threads_label(threads)}", ["tensorkiln", "litert xnnpack"], rows)
+        print_race(f"TFLite, {threads_label(threads)}", TFLITE_ENGINES, rows, FIGURES)
         results += rows
     return results
-
-
-def print_rows(title, names, rows):
-    table = [["Model", *(f"{name} ms" for name in names), "Ratio", "Error"]]
-    for row in rows:
-        times = {name: seconds * 1e3 for name, seconds in row["seconds"].items()}
-        figures = [cell(row, "ratio", "{:.2f}x"), cell(row, "error", "{:.2g}")]
-        table.append([row["model"], *(cell(times, name, "{:.4g}") for name in names), *figures])
-    notes = notes_of(rows)
-    if ratios := {row["model"]: row["ratio"] for row in rows if "ratio" in row}:
-        mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
-        summary = f"Against the fastest peer, over {len(ratios)} of {len(rows)} models:"
-        notes.insert(
-            0, f"{summary} geometric mean {mean:.2f}x, worst {ratios[worst]:.2f}x ({worst})."
-        )
-    print_table(title, table, notes)

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from benchmarks import cases, startup
-from benchmarks.report import print_table, progress
+from benchmarks.report import notes_of, print_table, progress
 
 MOST_MEMORY = 2
 # The answers are known, so the process that is measured also checks them.
@@ -72,5 +72,5 @@ def measure(options):
                 rows.append(row | {"peak_bytes": peak, "problem": problem})
                 figures = [f"{seconds:.1f}", f"{peak / 1e9:.2f}", f"{peak / size:.2f}x"]
                 table.append([kind.__name__, f"{size / 1e9:.2f}", cache, *figures])
-    print_table("A model of over 2 GB, from file to first answer", table)
+    print_table("A model of over 2 GB, from file to first answer", table, notes_of(rows))
     return rows

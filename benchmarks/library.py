@@ -2,18 +2,16 @@
 
 import ctypes
 import os
-import statistics
 import tempfile
 from pathlib import Path
 
 import numpy as np
 
 import tensorkiln as tk
-from benchmarks import cases
-from benchmarks.report import print_table, progress, threads_label
+from benchmarks import cases, turns
+from benchmarks.report import notes_of, print_table, progress, threads_label
 from tensorkiln.backends.cpu.artifact import aligned_bytes
 from tensorkiln.tools.compare import compare
-from tensorkiln.tools.timing import time_calls
 
 TINY = ["kws_int8", "vww_96_int8"]
 
@@ -50,14 +48,10 @@ def contest(case, threads, options, folder):
         "jit": lambda: program.run(case.inputs, out=expected),
         "library": lambda: net.net_run_with(*arguments),
     }
-    samples = {name: [] for name in calls}
     status = net.net_open(address(context), 0, None, ctypes.c_size_t(0)) or calls["library"]()
-    for _ in range(options.rounds):
-        for name, call in calls.items():
-            samples[name] += time_calls(call, options.seconds / options.rounds)
+    seconds = turns.in_this_process(calls, options)
     net.net_close(address(context))
 
-    seconds = {name: statistics.median(times) for name, times in samples.items()}
     error, problem = compare(outputs, expected, case.tolerance)
     row = {"model": case.name, "threads": threads, "seconds": seconds, "error": error}
     row["problem"] = f"the library gave status {status}" if status else problem
@@ -72,8 +66,7 @@ def speed(options, folder):
     for row in rows:
         times = [f"{1e3 * seconds:.2f}" for seconds in row["seconds"].values()]
         table.append([row["model"], str(row["threads"]), *times, f"{row['ratio']:.2f}x"])
-    notes = [f"- {row['model']}: FAILED: {row['problem']}" for row in rows if row["problem"]]
-    print_table("A shared library against the JIT", table, notes)
+    print_table("A shared library against the JIT", table, notes_of(rows))
     return rows
 
 

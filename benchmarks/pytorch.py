@@ -6,17 +6,16 @@ python -m benchmarks.pytorch [--models NAME,...] [--threads 1,2] [--no-inductor]
 import argparse
 import functools
 import os
-import statistics
 import sys
 import warnings
 
 import platformdirs
 
 import tensorkiln as tk
-from benchmarks.report import print_table, progress, threads_label
+from benchmarks import turns
+from benchmarks.report import mean_and_worst, notes_of, print_table, progress, threads_label
 from tensorkiln.errors import KilnError
 from tensorkiln.tools.compare import compare
-from tensorkiln.tools.timing import time_calls
 
 OURS, PEERS = ("export", "compile"), ("eager", "inductor")
 TOLERANCE = 1e-4
@@ -95,16 +94,13 @@ def contest(name, build, threads, options):
         outputs = {
             engine: {"output": torch.as_tensor(call()).numpy()} for engine, call in calls.items()
         }
-        samples = {engine: [] for engine in calls}
-        for _ in range(options.rounds):
-            for engine, call in calls.items():
-                samples[engine] += time_calls(call, options.seconds / options.rounds, at_least=1)
+        seconds = turns.in_this_process(calls, options, at_least=1)
     found = {route: compare(outputs[route], outputs["eager"], TOLERANCE) for route in OURS}
     problems += [f"{route}: {x.problem}" for route, x in found.items() if x.problem]
     return {
         "model": name,
         "threads": threads,
-        "seconds": {engine: statistics.median(times) for engine, times in samples.items()},
+        "seconds": seconds,
         "errors": {route: x.error for route, x in found.items()},
         "problem": "; ".join(problems) or None,
     }
@@ -120,11 +116,8 @@ def print_rows(title, rows):
     for route in OURS:
         for peer in (name for name in PEERS if name in names):
             ratios = {row["model"]: row["seconds"][peer] / row["seconds"][route] for row in rows}
-            mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
-            figures = f"geometric mean {mean:.2f}x, worst {ratios[worst]:.2f}x ({worst})"
-            notes.append(f"- {route} against {peer}: {figures}.")
-    notes += [f"- {row['model']}: FAILED: {row['problem']}" for row in rows if row["problem"]]
-    print_table(title, table, notes)
+            notes.append(f"- {route} against {peer}: {mean_and_worst(ratios)}.")
+    print_table(title, table, notes + notes_of(rows))
 
 
 def measure(options):

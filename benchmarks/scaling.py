@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 import tensorkiln as tk
-from benchmarks.report import print_table, progress
+from benchmarks.report import notes_of, print_table, progress
 
 WIDTH = 16
 NODES = 1000
@@ -184,5 +184,6 @@ def measure(options):
         problem = f"it grew {large / small:.1f} times" if large > MOST_GROWTH * small else None
         rows.append({"graph": name, "seconds": [small, large], "problem": problem})
         table.append([name, f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}x"])
-    print_table("Processor time to compile", table)
+    notes = notes_of([row | {"model": row["graph"]} for row in rows])
+    print_table("Processor time to compile", table, notes)
     return rows

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tensorkiln as tk
 from benchmarks import cases
-from benchmarks.report import print_table
+from benchmarks.report import cell, print_table
 from tensorkiln.tools.compare import compare
 from tensorkiln.tools.plugins import load_plugin
 from tensorkiln.tools.runtimes.xla import execute
@@ -69,9 +69,7 @@ def main():
         for case in chosen:
             row = round_trip(case, Path(folder, "model.mlir"), options.xla)
             print(row, file=sys.stderr)
-            errors = [f"{error:.1e}" for error in row["errors"].values()] + ["-"] * (
-                not options.xla
-            )
+            errors = [cell(row["errors"], name, "{:.1e}") for name in ("read back", "xla")]
             costs = (f"{row[key]:.1f}" for key in ("megabytes", "save", "load"))
             table.append([case.name, *costs, *errors, row["against"]])
             problems += [f"{case.name}, {problem}" for problem in row["problems"]]

@@ -1,6 +1,5 @@
 """A whole training step beside PyTorch eager: forward, backward and the optimiser's update."""
 
-import statistics
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -9,9 +8,9 @@ import numpy as np
 
 import tensorkiln as tk
 import tensorkiln.array as xp
-from benchmarks.report import print_table, progress, threads_label
+from benchmarks import turns
+from benchmarks.report import notes_of, print_table, progress, threads_label
 from tensorkiln import nn, train
-from tensorkiln.tools.timing import time_calls
 
 COMPARED_STEPS, MOST_ERROR = 5, 2e-3
 CHANNELS, IMAGES = (3, 32, 64, 128), (32, 3, 32, 32)
@@ -157,11 +156,7 @@ def contest(name, threads, options):
     steps = {"tensorkiln": our_step(task, threads), "torch": torch_step(task, threads)}
     ours, theirs = (np.array([step() for _ in range(COMPARED_STEPS)]) for step in steps.values())
     error = float(np.abs(ours / theirs - 1).max())
-    samples = {engine: [] for engine in steps}
-    for _ in range(options.rounds):
-        for engine, step in steps.items():
-            samples[engine] += time_calls(step, options.seconds / options.rounds)
-    seconds = {engine: statistics.median(times) for engine, times in samples.items()}
+    seconds = turns.in_this_process(steps, options)
     problem = None if error <= MOST_ERROR else f"the losses are {ours}, but PyTorch's are {theirs}"
     row = {"model": name, "threads": threads, "seconds": seconds, "error": error}
     return row | {"ratio": seconds["torch"] / seconds["tensorkiln"], "problem": problem}
@@ -174,6 +169,5 @@ def measure(options):
         times = [f"{seconds * 1e3:.4g}" for seconds in row["seconds"].values()]
         figures = f"{row['ratio']:.2f}x", f"{row['error']:.0e}"
         table.append([row["model"], str(row["threads"]), *times, *figures])
-    notes = [f"- {row['model']}: FAILED: {row['problem']}" for row in rows if row["problem"]]
-    print_table("One training step", table, notes)
+    print_table("One training step", table, notes_of(rows))
     return rows

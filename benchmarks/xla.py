@@ -9,8 +9,8 @@ import numpy as np
 
 import tensorkiln as tk
 import tensorkiln.array as xp
-from benchmarks import cases
-from benchmarks.report import print_table, progress
+from benchmarks import cases, turns
+from benchmarks.report import notes_of, print_table, progress
 from tensorkiln import nn, parallel
 from tensorkiln.tools import engines
 from tensorkiln.tools.compare import compare, relative_error
@@ -24,14 +24,6 @@ UNEVEN_BATCH = 7
 TABLE, LOOKUPS, HIDDEN, STEPS = (200_000, 64), (512, 26), 256, 50
 
 
-def medians(calls, options):
-    samples = {name: [] for name in calls}
-    for _ in range(options.rounds):
-        for name, call in calls.items():
-            samples[name] += time_calls(call, options.seconds / options.rounds, at_least=1)
-    return {name: statistics.median(times) for name, times in samples.items()}
-
-
 def batched(case, count):
     """Rows that differ, so that one in the wrong place shows."""
     return {
@@ -41,8 +33,7 @@ def batched(case, count):
 
 
 def print_rows(title, heads, rows, cells):
-    notes = [f"- {row['model']}: FAILED: {row['problem']}" for row in rows if row["problem"]]
-    print_table(title, [heads, *map(cells, rows)], notes)
+    print_table(title, [heads, *map(cells, rows)], notes_of(rows))
     return rows
 
 
@@ -114,7 +105,7 @@ def contest(name, batch, replicas, options):
     calls = {"tensorkiln": lambda: program.run(inputs), "jax": lambda: theirs(inputs)}
     row = {"model": name, "batch": batch, "devices": replicas, "error": error}
     row["problem"] = f"it is {error:.2g} from JAX" if error > case.tolerance else None
-    seconds = medians(calls, options)
+    seconds = turns.in_this_process(calls, options, at_least=1)
     return row | {"seconds": seconds, "overhead": seconds["tensorkiln"] / seconds["jax"] - 1}
 
 
@@ -161,7 +152,8 @@ def pipelining(options):
     graphs = {"plain": graph, "pipelined": parallel.pipeline_embeddings(graph)}
     programs = {name: tk.compile(x, backend="xla") for name, x in graphs.items()}
     losses = {name: float(program(*data)) for name, program in programs.items()}
-    seconds = medians({n: lambda p=p: p(*data) for n, p in programs.items()}, options)
+    calls = {name: lambda p=program: p(*data) for name, program in programs.items()}
+    seconds = turns.in_this_process(calls, options, at_least=1)
     rows = [
         {"model": name, "seconds": seconds[name] / STEPS, "loss": losses[name], "problem": None}
         | {"ratio": seconds["plain"] / seconds[name]}
