@@ -32,11 +32,7 @@ def main(source="digits.onnx", path="small.onnx"):
         "few bits, fine-tuned": tk.load(path),
     }
     scores = {name: accuracy(each, *held_out) for name, each in graphs.items()}
-    print(
-        "Few bits are {weight_bits} for weights and {activation_bits} for activations.".format(
-            **BITS
-        )
-    )
+    print("Few bits are {} for weights and {} for activations.".format(*BITS.values()))
     for name, score in scores.items():
         print(f"{name:22}{score:7.1%}")
     return scores
