@@ -88,6 +88,13 @@ def keras_layer_norm(b, x, scale, bias):
     return b.add(b.mul(x, factor), b.add(b.mul(b.neg(mean(b, x)), factor), bias))
 
 
+def corrected_layer_norm(b, x, scale, bias):
+    centred = b.sub(x, mean(b, x))
+    variance = b.sub(mean(b, b.mul(centred, centred)), b.pow(mean(b, centred), 2))
+    factor = b.mul(b.div(1, b.sqrt(b.add(b.maximum(variance, 0), 1e-3))), scale)
+    return b.add(b.mul(x, factor), b.sub(bias, b.mul(mean(b, x), factor)))
+
+
 def flax_layer_norm(b, x, scale, bias):
     first, second = (b.div(b.reduce("sum", y, [2]), 6) for y in (x, b.mul(x, x)))
     variance = b.unsqueeze(b.maximum(0, b.sub(second, b.mul(first, first))), [2])
@@ -102,6 +109,7 @@ def flax_layer_norm(b, x, scale, bias):
         scaled_first_layer_norm,
         tensorflow_layer_norm,
         keras_layer_norm,
+        corrected_layer_norm,
         flax_layer_norm,
     ],
 )

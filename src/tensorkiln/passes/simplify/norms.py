@@ -89,11 +89,11 @@ def _spread(value: Value) -> _Spread | None:
     if square := _mean_square(value):
         x = _uncentred(*square)
         return _Spread(x or square[0], square[1], x is not None, epsilon)
-    # Flax takes the square of the mean from the mean of the squares.
+    # Flax takes the square of the mean from the mean of the squares. TensorFlow centres first.
     if (sub := unreshaped(value).producer(ops.sub)) and (square := _mean_square(sub.operands[0])):
         mean = _squared(sub.operands[1])
         if mean and _is_mean_of(unreshaped(mean).producer(ops.mean), *square):
-            return _Spread(*square, True, epsilon)
+            return _Spread(_uncentred(*square) or square[0], square[1], True, epsilon)
     return None
 
 
