@@ -12,7 +12,7 @@ from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Module, TensorType, dims
 from tensorkiln.ir.verify import verify
 from tensorkiln.tracing.context import tracing
-from tensorkiln.tracing.tensor import value_of
+from tensorkiln.tracing.operands import value_of
 
 X = normal(3, 4, 5)
 WHOLE = (X * 9).astype(np.int32)

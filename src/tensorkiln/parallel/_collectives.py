@@ -14,9 +14,10 @@ from tensorkiln.ir.types import F32, FLOATS, I64
 from tensorkiln.ops import collectives, replicas
 from tensorkiln.tracing.context import builder, users_line
 from tensorkiln.tracing.control import without_effects
+from tensorkiln.tracing.operands import promoted, value_of
 from tensorkiln.tracing.sizes import Size, to_axis, to_size
 from tensorkiln.tracing.structure import flatten, mapped
-from tensorkiln.tracing.tensor import Tensor, promoted, value_of
+from tensorkiln.tracing.tensor import Tensor
 
 Groups = Sequence[Sequence[int]] | None
 

@@ -15,9 +15,10 @@ from tensorkiln.ops.custom import ResultType
 from tensorkiln.ops.transfers import host_receive, host_send
 from tensorkiln.tracing.context import Recorder, builder, users_line
 from tensorkiln.tracing.dtypes import to_dtype
+from tensorkiln.tracing.operands import value_of
 from tensorkiln.tracing.sizes import Size, to_dim
 from tensorkiln.tracing.structure import flatten, rebuild
-from tensorkiln.tracing.tensor import Tensor, value_of
+from tensorkiln.tracing.tensor import Tensor
 from tensorkiln.tracing.traced import is_array
 
 

@@ -22,8 +22,8 @@ from tensorkiln.tracing.operands import (
     Readable,
     aligned,
     common_dtype,
-    promoted as promoted,
-    value_of as value_of,
+    promoted,
+    value_of,
 )
 from tensorkiln.tracing.sizes import Size, to_axis, to_size
 from tensorkiln.tracing.spellings import STANDARD_NAMES

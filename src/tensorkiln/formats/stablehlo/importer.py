@@ -10,17 +10,11 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.formats.common.context import Complex
 from tensorkiln.formats.stablehlo.source import Block, Declared, Grid, Node, SourceModule
 from tensorkiln.ir import Dim, Shape, Value
 from tensorkiln.ops import Builder
 from tensorkiln.ops.custom import CustomCall, CustomRule, emit_custom, qualified_name
-
-
-class Complex(NamedTuple):
-    """The IR has no complex dtype."""
-
-    real: Value
-    imaginary: Value
 
 
 class Rule(NamedTuple):

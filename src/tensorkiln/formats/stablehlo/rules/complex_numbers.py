@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln import ops
-from tensorkiln.formats.stablehlo.importer import COMPLEX_RULES, Complex, Function, Importer, reads
+from tensorkiln.formats.common.context import Complex
+from tensorkiln.formats.stablehlo.importer import COMPLEX_RULES, Function, Importer, reads
 from tensorkiln.formats.stablehlo.rules.elementwise import atan2
 from tensorkiln.formats.stablehlo.rules.reductions import combiner
 from tensorkiln.formats.stablehlo.source import Node

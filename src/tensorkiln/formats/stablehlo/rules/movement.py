@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.formats.stablehlo.importer import Complex, Importer, reads
+from tensorkiln.formats.common.context import Complex
+from tensorkiln.formats.stablehlo.importer import Importer, reads
 from tensorkiln.formats.stablehlo.source import Node
 from tensorkiln.ir import Dim, Value, dims
 
