@@ -21,6 +21,7 @@ import tensorkiln as tk
 from tensorkiln.formats.tensorflow.deadness import Liveness
 from tensorkiln.formats.tensorflow.predicates import Predicates
 from tensorkiln.formats.tensorflow.source import Ref, SourceModel
+from tensorkiln.pipeline.graph import optimized
 
 X, W = normal(4, 3), normal(3, 3)
 
@@ -352,3 +353,18 @@ def test_a_training_branch_that_is_off_by_default_goes():
     assert [spec.name for spec in graph.inputs] == ["x"] and "if" not in kinds(graph)
     with pytest.raises(tk.KilnError, match="Lgamma"):
         tk.compile(tk.load(version_1(build), inputs=["x", "training"], outputs=["y"]))
+
+
+def test_a_stopped_gradient_stays_stopped_and_hides_no_pattern():
+    def function(x):
+        mean, variance = tf.nn.moments(x, [1], keepdims=True)
+        return tf.nn.batch_normalization(x, mean, variance, None, None, 0.1) * tf.stop_gradient(x)
+
+    with tf.GradientTape() as tape:
+        tape.watch(x := tf.constant(X))
+        y = function(x)
+    wanted, graph = tape.gradient(y, x), tk.load(traced(function, [X]))
+    for source in (graph, tk.optimize(graph)):
+        slope = tk.gradients(source, of=graph.outputs[0].name, wrt=[graph.inputs[0].name])
+        assert_agree(tk.compile(slope, backend="reference")(X), wanted)
+        assert "layer_norm" in kinds(tk.Graph(optimized(source._module)))

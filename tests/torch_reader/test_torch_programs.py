@@ -214,3 +214,24 @@ def test_a_damaged_file_is_named(saved, tmp_path):
     (path := tmp_path / "cut.PT2").write_bytes(saved.read_bytes()[:900])
     with pytest.raises(tk.KilnError, match=r"cut\.PT2: not a valid"):
         tk.load(path)
+
+
+def test_gradients_stop_at_detach_and_find_weights_by_name(torch, agree):
+    class Rounded(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+            self.second.weight = self.first.weight
+
+        def forward(self, x):
+            weight = self.first.weight
+            rounded = weight + ((4 * weight).round() / 4 - weight).detach()
+            hidden = torch.softmax((x @ rounded).relu(), -1) * x.detach() + x @ weight.detach()
+            return self.second(self.first(hidden).tanh()).square()
+
+    model, x = Rounded(), torch.randn(2, 3, requires_grad=True)
+    graph = tk.load(torch.export.export(model, (x.detach(),)))
+    named = {"x": x, **dict(model.named_parameters())}
+    wanted = torch.autograd.grad(model(x).sum(), list(named.values()))
+    program = reference(tk.gradients(graph, of="output", wrt=list(named)))
+    agree(program(x.detach().numpy()), wanted)

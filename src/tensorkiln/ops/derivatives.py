@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tensorkiln.ir import Op, Region, Type, Value
+from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops.define import composite, expect, same_type
+from tensorkiln.ops.folding import record_fold
 
 if TYPE_CHECKING:
     from tensorkiln.ops.builder import Builder
@@ -15,6 +17,19 @@ if TYPE_CHECKING:
 @composite(same_type, elementwise=True)
 def stop_gradient(op: Op, b: Builder) -> Value:
     return op.operands[0]
+
+
+def detached(b: Builder, x: Value) -> Value:
+    """`stop_gradient` for readers, whose other rules need a constant to stay one."""
+    if x.dtype not in FLOATS:
+        return x
+    result = b.emit(stop_gradient, x)
+    if x.constant is None:
+        return result
+    # Weights are told apart by the identity of their arrays.
+    view = x.constant.view()
+    record_fold(b.region.ops.pop(), [view])
+    return b.constant(view)
 
 
 def _custom_gradient_type(op: Op) -> list[Type]:

@@ -76,9 +76,13 @@ def fold_constants(op: Op) -> list[Array] | None:
         arrays = run_primitive(op, [value.constant for value in op.operands])
     except RunError:
         return None  # It may sit in a branch that is never taken.
+    record_fold(op, arrays)
+    return arrays
+
+
+def record_fold(op: Op, arrays: list[Array]) -> None:
     if (folds := _folds.get()) is not None:
         folds.append((op, arrays))
-    return arrays
 
 
 def symbolic_contents(value: Value) -> Array | None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 
 from tensorkiln.ir import Module, Region
+from tensorkiln.ops import derivatives
+from tensorkiln.passes.decompose import decompose
 from tensorkiln.passes.layout import assign_layout, minimise_transposes
 from tensorkiln.passes.merge_products import merge_products
 from tensorkiln.passes.narrow import narrow
@@ -49,8 +51,17 @@ _FOR_THE_CPU = [
 ]
 
 
-def optimize(module: Module) -> None:
+def _drop_gradient_marks(body: Region) -> None:
+    """No rule looks through them, so they would keep patterns from being recognised."""
+    marks = (derivatives.stop_gradient, derivatives.custom_gradient)
+    if any(op.kind in marks for op in body.walk()):
+        decompose(body, keep=lambda op: op.kind not in marks)
+
+
+def optimize(module: Module, *, keep_gradients: bool = False) -> None:
     """The passes that suit every target, in place. Convolutions keep the source's layout."""
+    if not keep_gradients:
+        _drop_gradient_marks(module.body)
     run_passes(module, _OPTIMIZE, ["pre-placement"])
 
 
@@ -62,6 +73,7 @@ def prepare(
     channels_last: bool = True,
 ) -> None:
     """All phases, in place. A back end's `lower` and `partition` follow the last edit by a user."""
+    _drop_gradient_marks(module.body)
     passes = _OPTIMIZE + _FOR_THE_CPU if channels_last else list(_OPTIMIZE)
     if lower:
         passes.append(Pass("lower", "post-rewrite", math.inf, lambda m, _: lower(m)))

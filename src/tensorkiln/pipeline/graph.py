@@ -60,7 +60,7 @@ class Graph:
 def optimize(graph: Graph) -> Graph:
     """Runs the passes that suit every target. `compile` and `save` do so themselves."""
     module = with_custom_ops(module_of(graph, "optimize"))
-    return Graph(module if module.pending else optimized(module))
+    return Graph(module if module.pending else optimized(module, keep_gradients=True))
 
 
 def traced(source: object, shapes: Shapes | None = None) -> Graph | None:
@@ -130,10 +130,10 @@ def refuse_unknown_ops(module: Module) -> None:
 
 
 @limits.system_limits()
-def optimized(module: Module) -> Module:
+def optimized(module: Module, *, keep_gradients: bool = False) -> Module:
     progress.report("Optimizing")
     from tensorkiln.passes import order
 
     module = copy_module(module)
-    order.optimize(module)
+    order.optimize(module, keep_gradients=keep_gradients)
     return module

@@ -70,6 +70,14 @@ class State(NamedTuple):
     next: Any
 
 
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """Tied weights are one of these, under the first of their names."""
+
+    name: str
+    tensor: Any
+
+
 @dataclass(frozen=True)
 class Exported:
     """Inputs, weights and state are placeholders of `graph`. An output may be a plain number.
@@ -81,7 +89,7 @@ class Exported:
     arguments: Sequence[str]
     inputs: dict[str, Any]
     outputs: dict[str, Any]
-    weights: dict[Any, Any]
+    weights: dict[Any, Weight]
     state: list[State]
     names: dict[Any, str]
     size_names: dict[str, str]
@@ -170,7 +178,7 @@ def _is_user(spec: Any) -> bool:
     return bool(spec.kind == InputKind.USER_INPUT)
 
 
-def _weight(name: str, tensor: Any, copy: bool) -> Any:
+def _weight(name: str, tensor: Any, copy: bool) -> Weight:
     if tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor):
         raise UnsupportedError(
             f"the weight '{name}' has no data: export the model with its weights"
@@ -180,7 +188,7 @@ def _weight(name: str, tensor: Any, copy: bool) -> Any:
             f"the weight '{name}' is {tensor.dtype} in the layout {tensor.layout}: "
             "export the model with dense weights of an ordinary dtype"
         )
-    return tensor.detach().to("cpu", copy=copy)
+    return Weight(name, tensor.detach().to("cpu", copy=copy))
 
 
 def _original_names(original: Any, graph: Any) -> dict[Any, str]:

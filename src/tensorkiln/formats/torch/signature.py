@@ -86,7 +86,9 @@ class ProgramReading(Reading):
             node: example(node) if isinstance(example(node), (int, float, str)) else None
             for node in model.graph.find_nodes(op="placeholder")
         }
-        values |= {node: importer.constant(tensor) for node, tensor in model.weights.items()}
+        constants = {x: importer.constant(x.tensor) for x in dict.fromkeys(model.weights.values())}
+        for node, weight in model.weights.items():
+            values[node], constants[weight].name = constants[weight], weight.name
         pairs: list[tuple[Any, Dim]] = []
         for name, node in self.starts.items():
             values[node] = value = self.parameter(b, name, facts)

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tensorkiln.formats.common.context import Complex
 from tensorkiln.formats.tensorflow import deadness, regions
 from tensorkiln.formats.tensorflow.importer import by_port
 from tensorkiln.formats.tensorflow.node import Node, reads
 from tensorkiln.formats.tensorflow.source import Ref, SourceGraph, called
 from tensorkiln.formats.tensorflow.values import Opaque
-from tensorkiln.ops import Builder
+from tensorkiln.ir import TensorType, Value
+from tensorkiln.ops import Builder, derivatives
 
-_HAND_ON = ("Identity", "StopGradient", "PreventGradient", "Snapshot", "PlaceholderWithDefault")
+_HAND_ON = ("Identity", "PreventGradient", "Snapshot", "PlaceholderWithDefault")
 _INSPECT = ("CheckNumerics", "CheckNumericsV2", "Print", "DebugIdentity", "DebugIdentityV2")
 _ANNOTATE = ("GuaranteeConst", "DeepCopy", "XlaSharding")
 
@@ -20,6 +22,17 @@ _ANNOTATE = ("GuaranteeConst", "DeepCopy", "XlaSharding")
 @reads(*_HAND_ON, *_INSPECT, *_ANNOTATE, "LoopCond", "NextIteration", anything=True)
 def identity(node: Node, b: Builder, x: Any, *others: Any) -> list[Any]:
     return [node.importer.dereferenced(x)]
+
+
+@reads("StopGradient", anything=True)
+def stop_gradient(node: Node, b: Builder, x: Any) -> list[Any]:
+    def detached(item: Any) -> Any:
+        if isinstance(item, Complex):
+            return Complex(*map(detached, item))
+        is_tensor = isinstance(item, Value) and isinstance(item.type, TensorType)
+        return derivatives.detached(b, item) if is_tensor else item
+
+    return [detached(node.importer.dereferenced(x))]
 
 
 @reads("IdentityN", "RefIdentity", "RefNextIteration", anything=True)

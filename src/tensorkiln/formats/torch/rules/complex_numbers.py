@@ -25,7 +25,8 @@ from tensorkiln.ir import Dim, Value
 from tensorkiln.ops import Builder
 
 handles = functools.partial(reads, table=COMPLEX_RULES)
-handles("view_as_real", "view_as_complex", "alias", "clone", "detach")(views.same)
+handles("view_as_real", "view_as_complex", "alias", "clone")(views.same)
+handles("detach")(views.detach)
 handles("sym_size.int")(views.size_of)
 handles("_assert_tensor_metadata")(creation.settled_by_tracing)
 

@@ -20,7 +20,7 @@ from tensorkiln.formats.torch.call import (
 )
 from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import I64
-from tensorkiln.ops import Builder
+from tensorkiln.ops import Builder, derivatives
 from tensorkiln.ops.emitter import Assumption
 from tensorkiln.ops.resizing import positions
 
@@ -28,9 +28,14 @@ from tensorkiln.ops.resizing import positions
 _FAR = 2**62
 
 
-@reads("alias", "clone", "detach", "lift_fresh", "lift_fresh_copy", "_lazy_clone")
+@reads("alias", "clone", "lift_fresh", "lift_fresh_copy", "_lazy_clone")
 def same(call: Call, b: Builder, x: Value, *_: Any) -> Value:
     return x
+
+
+@reads("detach")
+def detach(call: Call, b: Builder, x: Value) -> Value:
+    return derivatives.detached(b, x)
 
 
 @reads("copy")
