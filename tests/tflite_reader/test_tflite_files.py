@@ -245,6 +245,11 @@ def integer_lstm(activation):
     return [op(name, inputs, outputs, options, fusedActivationFunction=activation)]
 
 
+def backwards(end, **fields):
+    inputs = [floats(8), const([5]), const([end]), const([-1])]
+    return [op("STRIDED_SLICE", inputs, [T()], "StridedSlice", **fields)]
+
+
 HANDLE = T("resource")
 PRODUCT = [floats(2, 8), weights(4, 8)]
 
@@ -266,6 +271,8 @@ PRODUCT = [floats(2, 8), weights(4, 8)]
         ([op("EXP", [T(shape=(1,) * 65, fed=True)], [T()])], "has 65 axes"),
         ([op("GATHER", [T("int32", (1,) * 40, fed=True)] * 2, [T("int32")])], "gives 79 axes"),
         (integer_lstm(1), "RELU is not supported"),
+        (backwards(-6, offset=True), "its offset ends before the start"),
+        (backwards(4, shrinkAxisMask=1), "needs a positive step, not -1"),
     ],
 )
 def test_an_op_that_has_no_sound_meaning_is_named(tmp_path, ops, message):

@@ -161,7 +161,9 @@ for make in (const, fed):
     ):
         inputs = [floats(4, 5, 6, 3), make([1, -1, -2]), make([99, 0, 6]), const([1, -2, 1])]
         case("STRIDED_SLICE", inputs, "StridedSlice", **masks)
-case("STRIDED_SLICE", [floats(9), const([2]), const([4]), const([1])], "StridedSlice", offset=True)
+for make, *bounds in [(const, 2, 4, 1), (const, 5, -5, -1), (fed, -3, 3, 2)]:
+    inputs = [floats(9), make(bounds[:1]), const(bounds[1:2]), const(bounds[2:])]
+    case("STRIDED_SLICE", inputs, "StridedSlice", offset=True)
 case("RESHAPE", [floats(2, 3)], "Reshape", newShape=[3, 2])
 case("RESHAPE", [floats(2, 3), const([3, 2], "int64")], "Reshape", newShape=[6])
 case("SQUEEZE", [floats(1, 3, 1)], "Squeeze")

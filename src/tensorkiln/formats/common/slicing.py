@@ -76,6 +76,9 @@ def strided_slice(
         elif masks.new_axis & bit:
             x, axis = b.unsqueeze(x, [axis]), axis + 1
         elif masks.shrink_axis & bit:
+            if step < 0:
+                # TensorFlow refuses this, and LiteRT leaves the result unwritten.
+                raise node.error(f"an axis that it removes needs a positive step, not {step}")
             index = b.constant(0, I64) if masks.begin & bit else element(b, begin, i)
             x = _take_one(b, x, axis, index)
         else:
@@ -83,6 +86,8 @@ def strided_slice(
             stop = None if masks.end & bit else node.sizes(end)[i]
             if masks.offset and stop is not None:
                 stop += _range(x.shape[axis], start, None, step)[0]
+                # LiteRT counts such an end from the back when it copies, but not when it allocates.
+                b.require_at_least(stop, 0, f"its offset ends before the start of {x.type}")
             first, count = _range(x.shape[axis], start, stop, step)
             x = b.slice_axis(x, axis, 0 if count == 0 else first, count, step)
             axis += 1
