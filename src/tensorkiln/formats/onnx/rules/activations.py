@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from tensorkiln import ops
 from tensorkiln.formats.onnx.node import Node, reads
 from tensorkiln.formats.onnx.rules.elementwise import as_real
@@ -27,6 +29,11 @@ def _activation(op_type: str) -> Callable[[_Activation], _Activation]:
     return enter
 
 
+def _coefficient(node: Node, name: str, default: float) -> float:
+    """An attribute is a float32, and so is its default, which shows in float64 results."""
+    return float(np.float32(node.attr(name, default)))
+
+
 @reads("Relu")
 def relu(node: Node, b: Builder, x: Value) -> Value:
     return b.maximum(x, 0)
@@ -34,7 +41,7 @@ def relu(node: Node, b: Builder, x: Value) -> Value:
 
 @reads("LeakyRelu")
 def leaky_relu(node: Node, b: Builder, x: Value) -> Value:
-    return b.select(b.less(x, 0), b.mul(x, node.attr("alpha", 0.01)), x)
+    return b.select(b.less(x, 0), b.mul(x, _coefficient(node, "alpha", 0.01)), x)
 
 
 @reads("PRelu")
@@ -73,12 +80,14 @@ def celu(node: Node, b: Builder, x: Value) -> Value:
 @_activation("Selu")
 def selu(node: Node, b: Builder, x: Value) -> Value:
     alpha, gamma = (1.6732, 1.0507) if node.opset < 6 else (1.6732632423543772, 1.0507009873554805)
-    return b.mul(_elu(b, x, x, node.attr("alpha", alpha)), node.attr("gamma", gamma))
+    alpha, gamma = _coefficient(node, "alpha", alpha), _coefficient(node, "gamma", gamma)
+    return b.mul(_elu(b, x, x, alpha), gamma)
 
 
 @_activation("HardSigmoid")
 def hard_sigmoid(node: Node, b: Builder, x: Value) -> Value:
-    return b.clamp(b.add(b.mul(x, node.attr("alpha", 0.2)), node.attr("beta", 0.5)), 0, 1)
+    alpha, beta = _coefficient(node, "alpha", 0.2), _coefficient(node, "beta", 0.5)
+    return b.clamp(b.add(b.mul(x, alpha), beta), 0, 1)
 
 
 @_activation("HardSwish")

@@ -24,9 +24,10 @@ def join_heads(b: Builder, x: Value) -> Value:
 
 
 def score_scale(node: Node, depth: Dim) -> float:
-    """Zero asks for the default, in every op but ONNX's own Attention."""
+    """Zero asks for the default, in LinearAttention and in Microsoft's ops."""
     scale = node.attr("scale", None)
-    if scale or (scale is not None and (node.source.domain, node.op_type) == ("", "Attention")):
+    zero_is_default = node.op_type == "LinearAttention" or node.source.domain == "com.microsoft"
+    if scale or (scale is not None and not zero_is_default):
         return float(scale)
     return 1 / math.sqrt(node.static_size(depth))
 

@@ -16,6 +16,8 @@ from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import F32, F64, I64, INTEGERS
 from tensorkiln.ops import Builder
 
+# With a start and a step below this, a range to a clamped limit is too long for any memory.
+_MODEST = 2**24
 _CONSTANT_FORMS = {
     "value": None,
     "sparse_value": None,
@@ -66,9 +68,31 @@ def _range_length(node: Node, b: Builder, *bounds: Value) -> Dim:
             return dims.maximum(node.size(b.cast(count, I64)), 0)
         start, limit, delta = (item.item() for item in whole if item is not None)
     b.require_equal(dims.equal(delta, 0), 0, "the step is zero")
+    if bounds[0].dtype == I64 and _may_be_clamped(start, limit, delta):
+        return _counted(b, *bounds)
     if dims.at_least(delta, 0):
         return dims.maximum(dims.ceil_div(limit - start, delta), 0)
     return dims.maximum(-((start - limit) // delta), 0)
+
+
+def _may_be_clamped(start: Dim, limit: Dim, delta: Dim) -> bool:
+    """Whether a short range could have bounds beyond what a size holds, as nanoseconds do."""
+    from_data = {symbol for symbol in dims.symbols(limit - start, delta) if symbol.signed}
+    large = any(isinstance(size, int) and abs(size) > _MODEST for size in (start, delta))
+    return bool(from_data) and (large or not from_data.isdisjoint(dims.symbols(start, delta)))
+
+
+def _counted(b: Builder, start: Value, limit: Value, step: Value) -> Dim:
+    """The length from the bounds themselves. Each is divided first, so that no span overflows."""
+    first, last = b.div(start, step), b.div(limit, step)
+    rest = b.sub(b.sub(limit, b.mul(last, step)), b.sub(start, b.mul(first, step)))
+    whole = b.div(rest, step)
+    partial = b.less(0, b.mul(b.sub(rest, b.mul(whole, step)), b.apply(ops.sign, step)))
+    count = b.add(b.add(b.sub(last, first), whole), b.cast(partial, I64))
+    ahead = b.equal(b.less(start, limit), b.less(0, step))
+    length = b.fresh_symbol()
+    b.emit_all(ops.read_sizes, b.select(ahead, count, 0), defines=[length])
+    return length.dim
 
 
 def _diagonals(b: Builder, rows: Dim, columns: Dim) -> Value:

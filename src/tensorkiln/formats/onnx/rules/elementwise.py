@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import math
 
+import numpy as np
+
 from tensorkiln import ops
 from tensorkiln.formats.onnx.fractions import whole_sizes
 from tensorkiln.formats.onnx.node import Node, reads
@@ -125,7 +127,30 @@ def power(node: Node, b: Builder, x: Value, y: Value) -> Value:
         dtype = F64 if F64 in (x.dtype, y.dtype) else F32
     else:
         dtype = F64 if y.dtype in FLOATS else I64
-    return b.cast(b.pow(b.cast(x, dtype), b.cast(y, dtype)), x.dtype)
+    base, exponent = b.cast(x, dtype), b.cast(y, dtype)
+    result = b.pow(base, exponent)
+    may_be_negative = base.constant is None or np.signbit(base.constant).any()
+    rounded = dtype in FLOATS and y.dtype in INTEGERS and not _is_exact_in(b, y, dtype)
+    if rounded and may_be_negative:
+        # Rounding makes a large exponent even. The reciprocal tells the sign of a zero.
+        large = b.less_equal(_first_gap(dtype), b.abs(exponent))
+        odd = b.not_equal(b.apply(ops.rem, y, 2), 0)
+        negative = b.less(b.add(base, b.div(1, base)), 0)
+        result = b.select(b.and_(b.and_(large, odd), negative), b.neg(result), result)
+    return b.cast(result, x.dtype)
+
+
+def _first_gap(dtype: DType) -> float:
+    """From here on, a float holds only even numbers."""
+    return 2 / float(np.finfo(dtype).eps)
+
+
+def _is_exact_in(b: Builder, integers: Value, dtype: DType) -> bool:
+    """Sizes are taken to be small, as they are wherever a model computes with them in floats."""
+    limit = _first_gap(dtype)
+    if (known := b.known_sizes(integers)) is None:
+        return np.iinfo(integers.dtype).max <= limit
+    return all(abs(number) <= limit for number in known if isinstance(number, int))
 
 
 @reads("Mod")

@@ -8,9 +8,10 @@ from fractions import Fraction
 import numpy as np
 
 from tensorkiln import ops
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.formats.onnx.node import Node, reads
 from tensorkiln.ir import Dim, Value, dims
-from tensorkiln.ir.types import F32, I64
+from tensorkiln.ir.types import BOOL, F32, I64
 from tensorkiln.ops import Builder, resizing, sampling
 from tensorkiln.ops.resizing import Axis, Method, positions, resized, sum_all
 
@@ -76,6 +77,8 @@ def _by_sizes(node: Node, b: Builder, old: Sequence[Dim], new: Sequence[Dim]) ->
 
 
 def _resize(b: Builder, x: Value, axes: Sequence[Axis], method: Method) -> Value:
+    if x.dtype == BOOL and method.mode != "nearest":
+        raise UnsupportedError(f"{b.origin}: bools have no {method.mode} interpolation")
     for old, axis in zip(x.shape, axes, strict=True):
         if axis.scale is None and axis.size != old:
             b.require_at_least(axis.size, 0, "a size is negative")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from tensorkiln import ops
@@ -65,7 +66,12 @@ def _combined(
     counts = scatter(b.full(x.shape, 1, wide), b.full(updates.shape, 1, wide), "sum")
     old, new = b.cast(x, wide), b.cast(updates, wide)
     if wide == F64:
-        return b.cast(b.div(scatter(old, new, "sum"), counts), x.dtype)
+        means = b.div(scatter(old, new, "sum"), counts)
+        if x.dtype != F64:
+            return b.cast(means, x.dtype)
+        # Where a sum overflows, that of smaller numbers stands in for it.
+        small = b.div(scatter(b.mul(old, 2.0**-64), b.mul(new, 2.0**-64), "sum"), counts)
+        return b.select(b.less(b.abs(means), math.inf), means, b.mul(small, 2.0**64))
     # Integer means round down. The halves of each number are summed apart, so none overflows.
     high = scatter(b.apply(ops.shift_right, old, 32), b.apply(ops.shift_right, new, 32), "sum")
     low = scatter(b.and_(old, 2**32 - 1), b.and_(new, 2**32 - 1), "sum")
