@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 from onnx_support import Const, assert_same, check_model, normal, op_model, run_ort, run_ours
@@ -83,3 +84,13 @@ def test_overlapping_blocks_of_bools_do_not_cancel():
 def test_bools_are_not_interpolated():
     with pytest.raises(UnsupportedError, match="bools have no linear interpolation"):
         run_ours(*op_model("Resize", normal(4) > 0, None, Const([2.0]), mode="linear"))
+
+
+def test_a_crop_is_written_with_sizes_on_which_all_readers_agree(tmp_path):
+    options = {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize"}
+    roi, scales = Const([0, 0.2, 1, 0.7]), Const([1, 2.2])
+    model, feeds = op_model("Resize", normal(1, 4), roi, scales, **options)
+    tk.save(tk.load(model), path := tmp_path / "model.onnx")
+    (node,) = onnx.load(path).graph.node
+    assert [bool(name) for name in node.input] == [True, True, False, True]
+    assert_same(run_ort(path, feeds), run_ort(model, feeds))

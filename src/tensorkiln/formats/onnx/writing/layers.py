@@ -57,6 +57,9 @@ def _has_resize(op: Op, opset: int) -> bool:
 def resize(w: Writer, op: Op) -> Tensor:
     absent = w.constant([], F32) if w.opset < 13 else None
     cropping, scales = op.coordinates == "tf_crop_and_resize", _scales(op)
+    if any(op.crops) and not (op.antialias and any(op.scales)):
+        # With scales, the specification shrinks the result by the crop, and runtimes do not.
+        scales = None
     crops = [crop or (0, 1) for crop in op.crops]
     roi = w.constant([crop[end] for end in (0, 1) for crop in crops], F32) if cropping else absent
     target = [w.constant(scales, F32)] if scales else [absent, w.sizes.vector(op.shape)]
