@@ -21,7 +21,7 @@ from onnx_support import (
 )
 
 from tensorkiln import onnx_backend, ops
-from tensorkiln.errors import InputError, ModelError, UnsupportedError
+from tensorkiln.errors import InputError, KilnError, ModelError, UnsupportedError
 from tensorkiln.formats.onnx.read import read
 from tensorkiln.ops.custom import unknown_ops
 
@@ -263,3 +263,39 @@ def test_a_node_runs_at_the_newest_opset_under_either_name_of_the_domain():
     assert_same(found, run_ort(*op_model("Softmax", x)))
     with pytest.raises(InputError, match="only tensors"):
         onnx_backend.run_node(node, [[x, X]])
+
+
+def test_a_standard_op_needs_an_opset_that_is_known():
+    model = parse_model("g (float[2] x) => (y) { y = Softmax(x) }")
+    del model.opset_import[0]
+    with pytest.raises(KilnError, match="which the model does not name"):
+        read(model)
+    model = parse_model("""g (float[2] x) => (y) { y = local.F(x) }
+        <domain: "local", opset_import: ["": 99]> F (a) => (b) { b = Softmax(a) }""")
+    with pytest.raises(KilnError, match="opset 99"):
+        read(model)
+
+
+def test_a_nested_sequence_is_not_taken_for_a_plain_one():
+    with pytest.raises(KilnError, match="the input 'x'"):
+        read(parse_model("g (seq(seq(float[2])) x) => (y) { y = Identity(x) }"))
+
+
+def with_sparse_weights(values, indices):
+    model = parse_model("g (float[2] x) => (float[2] y) { y = Add(x, w) }")
+    sparse = model.graph.sparse_initializer.add(dims=[2])
+    sparse.values.CopyFrom(helper.make_tensor("w", onnx.TensorProto.FLOAT, [len(values)], values))
+    if indices:
+        sparse.indices.CopyFrom(onnx.numpy_helper.from_array(np.array(indices)))
+    return model
+
+
+def test_a_sparse_tensor_of_zeros_needs_no_indices():
+    onnx.checker.check_model(model := with_sparse_weights([], []))
+    assert_same(interpret(read(model), {"x": normal(2)}), [normal(2)])
+
+
+@pytest.mark.parametrize("indices", [[], [-1], [0, 1]])
+def test_each_sparse_value_has_one_index(indices):
+    with pytest.raises(KilnError, match="each value needs an index"):
+        read(with_sparse_weights([1.0], indices))

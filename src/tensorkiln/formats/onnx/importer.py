@@ -201,6 +201,8 @@ class Importer:
             return custom(self.b, self._describe(node))
         if function := self.model.functions.get((source.domain, source.op_type, source.overload)):
             return self._call(node, function, node.scope.label)
+        if not source.domain and "" not in node.scope.opsets:
+            raise node.error("its meaning depends on ONNX's opset, which the model does not name")
         if rule := find_rule(source.domain, source.op_type, node.opset):
             return self._apply(rule, node)
         if function := schemas.body(node):

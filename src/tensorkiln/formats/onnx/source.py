@@ -133,9 +133,10 @@ def parse(source: Path | onnx.ModelProto) -> SourceModel:
     opsets = _opsets(model.opset_import)
     if not opsets and model.ir_version >= 3:
         raise ModelError("the model does not name its opset: it may be cut short")
-    if opsets.get("", 1) > NEWEST_OPSET:
+    imported = [opsets, *(_opsets(f.opset_import) for f in model.functions)]
+    if (newest := max(versions.get("", 1) for versions in imported)) > NEWEST_OPSET:
         raise UnsupportedError(
-            f"the model has opset {opsets['']}, whose ops may have changed meaning: "
+            f"the model has opset {newest}, whose ops may have changed meaning: "
             f"export it at opset {NEWEST_OPSET} or lower, or upgrade tensorkiln"
         )
     functions = {
@@ -190,7 +191,8 @@ def declared_type(type: onnx.TypeProto) -> Declared:
     if kind == "optional_type":
         return declared_type(type.optional_type.elem_type)
     if kind == "sequence_type":
-        return declared_type(type.sequence_type.elem_type)._replace(sequence=True)
+        element = declared_type(type.sequence_type.elem_type)
+        return Declared() if element.sequence else element._replace(sequence=True)
     if kind != "tensor_type":
         return Declared()
     tensor = type.tensor_type
@@ -215,7 +217,8 @@ class Parser:
     def graph(self, graph: onnx.GraphProto) -> SourceGraph:
         check_node_count(len(graph.node))
         constants = {_text(t.name): self.tensors.dense(t) for t in graph.initializer}
-        constants |= {t.values.name: self.tensors.sparse(t) for t in graph.sparse_initializer}
+        for sparse in graph.sparse_initializer:
+            constants[_text(sparse.values.name)] = self.tensors.sparse(sparse)
         described = (*graph.value_info, *graph.output, *graph.input)
         return SourceGraph(
             [self.node(node) for node in graph.node],

@@ -60,8 +60,11 @@ class TensorReader:
         return array
 
     def sparse(self, tensor: onnx.SparseTensorProto) -> Array:
-        values, indices = self.dense(tensor.values), self.dense(tensor.indices)
+        values = self.dense(tensor.values)
+        indices = self.dense(tensor.indices) if tensor.HasField("indices") else np.zeros(0, int)
         try:
+            if indices.shape[:1] != values.shape or (indices < 0).any():
+                raise ValueError("each value needs an index that is not negative")
             check_tensor(f"the tensor '{tensor.values.name}'", values.dtype, tensor.dims)
             array = np.zeros(tuple(tensor.dims), values.dtype)
             if indices.ndim == 2:
