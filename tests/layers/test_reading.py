@@ -17,17 +17,19 @@ def test_agrees_with_onnx_runtime(name):
 
 
 BLOCK_FORMATS = (
-    "q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq4_nl iq4_xs tq2_0 mxfp4"
+    "q4_0 q4_1 q5_0 q5_1 q8_0 q8_1 q2_k q3_k q4_k q5_k q6_k q8_k iq4_nl iq4_xs tq2_0 mxfp4 "
+    "tq1_0 nvfp4 q1_0 q2_0"
 )
-BLOCK_BYTES = [18, 20, 22, 24, 34, 36, 84, 110, 144, 176, 210, 292, 18, 136, 66, 17]
+BLOCK_BYTES = [18, 20, 22, 24, 34, 36, 84, 110, 144, 176, 210, 292, 18, 136, 66, 17, 54, 36, 18, 18]
 
 
 @pytest.mark.parametrize(
     ("name", "size"), list(zip(BLOCK_FORMATS.split(), BLOCK_BYTES, strict=True))
 )
 def test_packed_formats_agree_with_onnx_reference(name, size):
-    data = np.random.default_rng(size).integers(0, 256, 6 * size, np.uint8)
-    shape = [3, 512 if size > 36 else 64]
+    data = np.random.default_rng(size).integers(0, 256, 600 * size, np.uint8)
+    elements = {"nvfp4": 64, "q1_0": 128, "q2_0": 64}.get(name, 256 if size > 36 else 32)
+    shape = [300, 2 * elements]
     model, feeds = op_model("DequantizePacked", data, format=f"gguf:{name}", shape=shape, opset=29)
     with np.errstate(all="ignore"):
         (expected,) = ReferenceEvaluator(model).run(None, feeds)

@@ -95,6 +95,24 @@ def _mxfp4(f: _Blocks) -> Value:
     return f.times(scales, f.looked_up(_DOUBLED_FP4, f.fields(1, 16, 4, 16)))
 
 
+def _nvfp4(f: _Blocks) -> Value:
+    # Each scale is a float of four exponent bits and three more, halved. Its NaN counts as zero.
+    halves = [(m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 11) for e in range(16) for m in range(8)]
+    scales = f.looked_up((*halves[:-1], 0, *halves), f.bytes(0, 4))
+    return f.times(scales, f.looked_up(_DOUBLED_FP4, f.fields(4, 32, 4, 8)))
+
+
+def _tq1_0(f: _Blocks) -> Value:
+    """A byte is a fraction of 256, whose digits in base three are the steps."""
+    b = f.b
+    shifted = [
+        b.and_(b.mul(b.cast(f.bytes(start, count), I32), 3**place), 255)
+        for start, count, places in ((0, 32, 5), (32, 16, 5), (48, 4, 4))
+        for place in range(places)
+    ]
+    return f.times(f.number(52), f.less(b.div(b.mul(b.concat(shifted, 1), 3), 256), 1))
+
+
 # The elements and the bytes of a block, and how to decode it.
 _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
     "q4_0": (32, 18, lambda f: f.times(f.number(0), f.less(f.fields(2, 16, 4, 16), 8))),
@@ -119,8 +137,12 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Value]]] = {
         lambda f: f.times(f.number(0), f.looked_up(_NONLINEAR, f.fields(2, 16, 4, 16))),
     ),
     "iq4_xs": (256, 136, _iq4_xs),
+    "tq1_0": (256, 54, _tq1_0),
     "tq2_0": (256, 66, lambda f: f.times(f.number(64), f.less(f.fields(0, 64, 2, 32), 1))),
     "mxfp4": (32, 17, _mxfp4),
+    "nvfp4": (64, 36, _nvfp4),
+    "q1_0": (128, 18, lambda f: f.times(f.number(0), f.looked_up((-1, 1), f.fields(2, 16, 1, 1)))),
+    "q2_0": (64, 18, lambda f: f.times(f.number(0), f.less(f.fields(2, 16, 2, 1), 1))),
 }
 
 
