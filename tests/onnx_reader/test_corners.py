@@ -236,3 +236,50 @@ def test_a_whole_epsilon_is_written_as_a_float(tmp_path):
     module.body.ops[-1].attrs = {**module.body.ops[-1].attrs, "epsilon": 1}
     write(module, path := tmp_path / "model.onnx")
     assert_same(run_ort(path, feeds), run_ort(model, feeds))
+
+
+@pytest.mark.parametrize("length", [-1, 4])
+@pytest.mark.parametrize("given", [Const, np.asarray])
+def test_a_sequence_longer_than_the_input_or_negative_is_refused(given, length):
+    weights, lengths = Const(normal(1, 8, 2)), given(np.array([3, length], np.int32))
+    model, feeds = op_model("LSTM", normal(3, 2, 2), weights, weights, None, lengths, hidden_size=2)
+    with pytest.raises(tk.KilnError, match="sequence_lens"):
+        tk.compile(model, threads=1).run(feeds)
+
+
+def test_alpha_brings_a_float16_product_back_into_range():
+    x = np.full((2, 2), 300, np.float16)
+    check_model(*op_model("Gemm", x, x, x, alpha=1 / 64), 1e-3)
+
+
+def test_the_mean_of_long_integers_is_exact():
+    rows = [
+        [2**62, 2**62, 2**62 + 5],
+        [-(2**63)] * 3,
+        [6, -1, 0],
+        [-6, 1, 0],
+        [2, 2, 2],
+        [3, -4, 0],
+    ]
+    expected = [abs(sum(row)) // 3 * (1 if sum(row) > 0 else -1) for row in rows]
+    model, feeds = op_model("ReduceMean", np.array(rows), Const([1]), keepdims=0)
+    assert tk.compile(model, threads=1)(*feeds.values()).tolist() == expected
+
+
+def test_a_quantized_vector_meets_a_batch_of_column_grids():
+    y = np.arange(12, dtype=np.uint8).reshape(2, 3, 2)
+    plain, columns = (Const(1.0), Const(0, np.uint8)), y[:, :1]
+    grid = Const(columns + 1, np.float32), Const(columns)
+    check_model(*op_model("QLinearMatMul", y[0, :, 0], *plain, y, *grid, *plain))
+
+
+@pytest.mark.parametrize(
+    ("op_type", "inputs", "options", "message"),
+    [
+        ("Split", [], {"num_outputs": 2, "outputs": 3}, "num_outputs is 2"),
+        ("QuantizeLinear", [Const(1.0), Const(0, np.int8)], {"output_dtype": 2}, "is uint8"),
+    ],
+)
+def test_a_node_that_contradicts_itself_is_refused(op_type, inputs, options, message):
+    with pytest.raises(tk.KilnError, match=message):
+        read(op_model(op_type, normal(6), *inputs, **options)[0])

@@ -57,6 +57,8 @@ def _granular(
 def quantize(node: Node, b: Builder, x: Value, scale: Value, zero: Value | None = None) -> Value:
     code = node.attr("output_dtype", 0)
     stored = node.stored_dtype(2) if zero else tensors.stored_dtype(code) if code else U8
+    if code and (named := tensors.stored_dtype(code)) != stored:
+        raise node.error(f"output_dtype is {named.name}, but the zero point is {stored.name}")
     if not stored.name.startswith(("int", "uint")):
         raise node.unsupported(f"quantizing to {stored.name} is not supported")
     held = stored if stored.name in DTYPES else U8 if stored.name.startswith("u") else I8
@@ -140,12 +142,16 @@ def qlinear_matmul(
     scale: Value,
     zero: Value,
 ) -> Value:
-    sums = integer_product(b, x, y, x_zero, y_zero)
+    # The scales are laid out for a matrix, so a vector keeps an axis of one until the end.
+    left = b.unsqueeze(x, [0]) if x.rank == 1 else x
+    sums = integer_product(b, left, b.unsqueeze(y, [1]) if y.rank == 1 else y, x_zero, y_zero)
     rows, columns, own = (
         on_axis(b, b.widen(item), sums, axis)
         for item, axis in ((x_scale, -2), (y_scale, -1), (scale, -1))
     )
-    return requantized(b, sums, b.div(b.mul(rows, columns), own), zero)
+    result = requantized(b, sums, b.div(b.mul(rows, columns), own), zero)
+    added = [sums.rank - back for item, back in ((x, 2), (y, 1)) if item.rank == 1]
+    return b.squeeze(result, added) if added else result
 
 
 @reads("ConvInteger")

@@ -32,6 +32,22 @@ def _activations(node: Node, usual: Sequence[str]) -> list[tuple[str, float, flo
     return found
 
 
+def _within(node: Node, b: Builder, lengths: Value, steps: Dim) -> Value:
+    """The same lengths, which fail unless they are from 0 to `steps`."""
+    if (known := b.known_sizes(lengths)) is not None:
+        for length in known:
+            message = f"sequence_lens holds {length}, which is not from 0 to {steps}"
+            b.require_at_least(length, 0, message)
+            b.require_at_least(steps, length, message)
+        return lengths
+    # A gather checks its indices in native code, but would count a negative one from the end.
+    b.origin = f"{node.label}, in sequence_lens"
+    places = b.select(b.less(lengths, 0), b.tensor(steps + 1, lengths.dtype), lengths)
+    checked = b.gather(b.iota(steps + 1), places, 0)
+    b.origin = node.label
+    return checked
+
+
 def _layer(
     node: Node,
     b: Builder,
@@ -61,7 +77,7 @@ def _layer(
         fitted(bias, ways, 2 * gates * hidden),
         *(fitted(state, ways, batch, hidden) for state in states),
         *([fitted(peepholes, ways, 3 * hidden)] if peepholes else []),
-        *([fitted(lengths, batch)] if lengths else []),
+        *([_within(node, b, fitted(lengths, batch), steps)] if lengths else []),
         direction=direction,
         activations=_activations(node, usual * ways),
         clip=node.attr("clip", None),

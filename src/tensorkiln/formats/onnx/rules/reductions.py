@@ -9,7 +9,7 @@ from tensorkiln import ops
 from tensorkiln.formats.onnx.node import Node, reads
 from tensorkiln.formats.onnx.rules.elementwise import as_real
 from tensorkiln.formats.onnx.rules.shapes import distinct_axes, listed_axes, natural_sizes
-from tensorkiln.ir import Dim, Value
+from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import F64, INTEGERS
 from tensorkiln.ops import Builder
 
@@ -36,9 +36,24 @@ def reduce(node: Node, b: Builder, x: Value, axes: Value | None = None) -> Value
 def reduce_mean(node: Node, b: Builder, x: Value, axes: Value | None = None) -> Value:
     if not (listed := _axes(node, x, axes)):
         return x
-    # A sum of small integers may overflow where their mean does not.
-    wide = b.cast(x, F64) if x.dtype in INTEGERS and x.dtype.itemsize < 8 else x
-    return b.cast(b.mean(wide, listed, keepdims=bool(node.attr("keepdims", 1))), x.dtype)
+    # A sum of integers may overflow where their mean does not.
+    keepdims = bool(node.attr("keepdims", 1))
+    if x.dtype in INTEGERS and x.dtype.itemsize == 8:
+        return _long_mean(b, x, listed, keepdims)
+    wide = b.cast(x, F64) if x.dtype in INTEGERS else x
+    return b.cast(b.mean(wide, listed, keepdims=keepdims), x.dtype)
+
+
+def _long_mean(b: Builder, x: Value, axes: Sequence[int], keepdims: bool) -> Value:
+    """Exact, and rounded towards zero: quotients and remainders are summed apart."""
+    count = b.tensor(dims.maximum(dims.product(x.shape[axis] for axis in axes), 1), x.dtype)
+    whole, rest = (
+        b.reduce("sum", part, axes, keepdims=keepdims)
+        for part in (b.div(x, count), b.apply(ops.rem, x, count))
+    )
+    whole, rest = b.add(whole, b.div(rest, count)), b.apply(ops.rem, rest, count)
+    down, up = b.and_(b.less(0, whole), b.less(rest, 0)), b.and_(b.less(whole, 0), b.less(0, rest))
+    return b.add(b.sub(whole, b.cast(down, x.dtype)), b.cast(up, x.dtype))
 
 
 @reads("ReduceL1")

@@ -148,7 +148,9 @@ def split(node: Node, b: Builder, x: Value, lengths: Value | None = None) -> lis
     elif node.opset < 18:
         sizes = [size // count] * count
     else:
-        chunk = dims.ceil_div(size, node.attr("num_outputs", count))
+        if node.attr("num_outputs", count) != count:
+            raise node.error(f"num_outputs is {node.attr('num_outputs')}, but it has {count}")
+        chunk = dims.ceil_div(size, count)
         sizes = [chunk] * (count - 1) + [size - chunk * (count - 1)]
         if isinstance(size, int):
             sizes = [dims.clamp(size - chunk * i, 0, chunk) for i in range(count)]
