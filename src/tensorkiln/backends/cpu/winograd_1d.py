@@ -111,7 +111,9 @@ def split_convolution(b: Rewriter, op: Op, split: Split) -> Value:
     spare = split.pieces * split.taps * stride - filters.shape[-1]
     filters = np.pad(filters, [(0, 0)] * (filters.ndim - 1) + [(0, spare)])
     filters = np.moveaxis(filters.reshape(*filters.shape[:-1], -1, stride), -1, 1)
-    transformed = (to_filter.astype(F32) @ filters.reshape(-1, split.taps).T).reshape(
+    taps = np.ascontiguousarray(filters.reshape(-1, split.taps).T)
+    # BLAS would round differently with each number of threads.
+    transformed = np.einsum("pt,tn->pn", to_filter.astype(F32), taps).reshape(
         split.points, len(filters), -1, *filters.shape[3:-1], split.pieces, 1
     )
     products = b.emit(

@@ -10,6 +10,8 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorkiln.backends.cpu.codegen.code import Lanes
 from tensorkiln.backends.cpu.codegen.function import Reg
 from tensorkiln.backends.cpu.kernels import minimal, packing
@@ -141,7 +143,8 @@ class WinogradWriter:
         for number, panel in enumerate(out.reshape(self.panels, self.points, self.depth, columns)):
             part = self.layer.filters[number * columns : (number + 1) * columns]
             taps = part.transpose(2, 3, 1, 0).reshape(9, -1)
-            points = (transform @ taps).reshape(self.points, self.depth, -1)
+            # BLAS would round differently with each number of threads.
+            points = np.einsum("pt,tn->pn", transform, taps).reshape(self.points, self.depth, -1)
             packing.pack(points, 1, columns, panel, self.dot.step)
 
     def _corner(self, tile: Reg) -> tuple[Reg, Reg, Reg]:
