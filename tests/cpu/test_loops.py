@@ -266,3 +266,10 @@ def test_a_size_may_have_any_name(name):
         return [b.exp(half), b.reduce("sum", x, [0]), *rows]
 
     native(build, tensor(name, 3)).check(**{name: 5})
+
+
+def test_a_long_table_of_sizes():
+    def build(b, x):
+        return b.from_sizes([x.shape[0] * (at % 7) + at for at in range(700)])
+
+    native(build, tensor("n")).check(n=3)

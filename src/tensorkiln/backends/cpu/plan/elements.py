@@ -143,11 +143,16 @@ class Elements:
 
     def _sizes(self, op: Op, place: Place) -> Formula:
         flat = Position(_flatten(place, op.shape))
-        result: Formula = Position(op.values[-1] if op.values else 0)
-        for position, size in enumerate(op.values[:-1]):
-            here = Apply(ops.equal, BOOL, [flat, Literal(position, I64)], op.label)
-            result = Apply(ops.select, I64, [here, Position(size), result], op.label)
-        return converted(result, op.dtype)
+
+        def among(start: int, stop: int) -> Formula:
+            if stop - start <= 1:
+                return Position(op.values[start] if op.values else 0)
+            middle = (start + stop) // 2
+            before = Apply(ops.less, BOOL, [flat, Literal(middle, I64)], op.label)
+            halves = among(start, middle), among(middle, stop)
+            return Apply(ops.select, I64, [before, *halves], op.label)
+
+        return converted(among(0, len(op.values)), op.dtype)
 
     def _reshape(self, op: Op, place: Place) -> Formula:
         return self.at(op.operands[0], reshaped_place(place, op.shape, op.operands[0].shape))
