@@ -265,3 +265,22 @@ def test_under_a_cap_on_memory(tmp_path):
     assert (done.returncode, done.stderr) == (0, "")
     *refusals, answer = done.stdout.splitlines()
     assert (["limit" in line for line in refusals], answer) == ([True] * 5, "27.0")
+
+
+def test_a_huge_resize_is_refused_before_its_tables_are_made():
+    model = parse_model("""g (float[1, 1, 2, 2] x) => (y) {
+        sizes = Constant<value_ints = [1, 1, 2000000000, 2000000000]>()
+        y = Resize(x, , , sizes)
+    }""")
+    with pytest.raises(tk.KilnError, match="limit"):
+        tk.load(model)
+
+
+@pytest.mark.parametrize("axes", [64, 65])
+def test_a_shape_from_data_may_be_as_long_as_numpy_allows(axes):
+    model = parse_model(f"g (float[n] x, int64[{axes}] shape) => (y) {{ y = Reshape(x, shape) }}")
+    if axes > 64:
+        with pytest.raises(tk.KilnError, match="65 axes, which is over the limit"):
+            tk.load(model)
+    else:
+        assert len(tk.load(model).outputs[0].shape) == axes

@@ -248,7 +248,7 @@ def _sample(dim: Dim, size: int, index: int) -> float:
                     return math.nan
                 term *= min(index, limit - 1)
             else:
-                term *= size
+                term *= -size if index and atom.low < 0 else size
         result += term
     return result
 

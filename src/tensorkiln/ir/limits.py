@@ -20,6 +20,8 @@ from tensorkiln.ir.types import DType, format_shape
 LARGEST_SIZE = 2**60
 # No address space is larger, and products of sizes below this do not overflow in native code.
 LARGEST_BYTES = 2**56
+# NumPy's limit, so no variable moves it.
+MOST_AXES = 64
 
 
 class Limit(NamedTuple):
@@ -53,6 +55,8 @@ LIMITS = (TENSOR_BYTES, NODES, NESTING)
 
 def check_tensor(what: str, dtype: DType, shape: Sequence[Dim]) -> None:
     """A shape with an open size passes: it is checked when that is known."""
+    if len(shape) > MOST_AXES:
+        raise LimitError(f"{what} has {len(shape):,} axes, which is over the limit of {MOST_AXES}")
     if all(isinstance(size, int) for size in shape):
         count = math.prod(cast("Sequence[int]", shape)) * dtype.itemsize
         if count > TENSOR_BYTES.value:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from tensorkiln.ir import Dim, DType, Op, TensorType, Value, dims
+from tensorkiln.ir import Dim, DType, Op, TensorType, Value, dims, limits
 from tensorkiln.ir.types import F32, F64, FLOATS, I64
 from tensorkiln.ops import elementwise as ew
 from tensorkiln.ops.define import composite, expect
@@ -182,6 +182,8 @@ def _repeat(b: Builder, x: Value, factors: Sequence[int]) -> Value:
 def resized(b: Builder, x: Value, axes: Sequence[Axis], method: Method) -> Value:
     """The meaning of `resize`, in which scales and crops may also be scalar tensors."""
     dtype, cropping = x.dtype, method.coordinates == "tf_crop_and_resize"
+    # The tables of positions are made before any tensor of the new size is.
+    limits.check_tensor(f"the result of {b.origin or 'resize'}", dtype, [a.size for a in axes])
     factors = [_repeats(old, axis, method) for old, axis in zip(x.shape, axes, strict=True)]
     changed = [
         at
