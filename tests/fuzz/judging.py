@@ -83,6 +83,8 @@ def _oddities(op, operands, results):
         yield "no window"
     if op.kind in (ops.softmax, ops.log_softmax) and 0 in (operands[0].shape[a] for a in op.axes):
         yield "empty softmax"
+    if op.kind is ops.quantize and _magnitude(operands[0] / operands[1]) >= 2**31 - 2**16:
+        yield "far off the grid"
     if op.kind in (ops.rnn, ops.gru, ops.lstm) and operands[0].size == 0:
         yield "empty recurrence"
     truncates = op.kind is ops.cast and operands[0].dtype in FLOATS and op.dtype in INTEGERS

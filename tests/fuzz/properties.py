@@ -209,6 +209,8 @@ def tflite(module, seed):
             raise Inapplicable("no kernel in the runtime")
         # Its softmax ends the process if a free size leaves the rows empty.
         cases = [trial for trial in cases if "empty softmax" not in trial.met]
+        # Its QUANTIZE converts to int32 before it clamps.
+        cases = [trial for trial in cases if "far off the grid" not in trial.met]
         for kernels in ("BUILTIN_WITHOUT_DEFAULT_DELEGATES", "AUTO"):
             if kernels == "AUTO":
                 # XNNPACK does not always give the right shape after a size that turns out zero.
