@@ -3,7 +3,6 @@
 import os
 
 import pytest
-from cli_support import command_in
 from library_support import EXAMPLES, graph_of, needs
 from native_support import tensor
 from onnx import TensorProto, helper, save
@@ -13,10 +12,10 @@ from tensorkiln.backends.cpu.target import host_target
 
 
 @pytest.fixture
-def kiln(tmp_path, monkeypatch, capsys):
+def kiln(kiln, tmp_path, monkeypatch):
     monkeypatch.delenv("CC", raising=False)
     write_model(tmp_path / "m.onnx", helper.make_node("Relu", ["x"], ["y"]))
-    return command_in(tmp_path, monkeypatch, capsys)
+    return kiln
 
 
 def write_model(path, *nodes, shape=("n", 4), result=TensorProto.FLOAT):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from cli_support import command_in
 from xla_support import assert_close, normal, traced
 
 import tensorkiln as tk
@@ -12,10 +11,10 @@ W, X = normal(6, 4), normal(5, 6)
 
 
 @pytest.fixture
-def kiln(tmp_path, monkeypatch, capsys):
+def kiln(kiln, tmp_path):
     tk.save(traced(lambda x: xp.tanh(x @ W), X, x=("batch", 6)), tmp_path / "model.onnx")
     np.savez(tmp_path / "in.npz", x=X)
-    return command_in(tmp_path, monkeypatch, capsys)
+    return kiln
 
 
 @pytest.mark.parametrize("flags", ["--backend xla", "--replicas 4 --shape x=5x6"])

@@ -53,9 +53,8 @@ class TensorReader:
             array = self._decode(tensor)
         except (ValueError, TypeError, OverflowError) as error:
             raise ModelError(
-                f"the data of tensor '{tensor.name}' does not match its shape "
-                f"{list(tensor.dims)}: {error}"
-            ) from None
+                f"the data of tensor '{tensor.name}' does not match its shape {list(tensor.dims)}"
+            ) from error
         array.flags.writeable = False
         return array
 
