@@ -44,7 +44,7 @@ def gather_points(g, b, x):
 @step(2)
 def scatter(g, b, x):
     """Formats leave open which of two updates of one place wins, so those are made equal."""
-    combine = g.among("replace", g.combiner(x))
+    combine = g.among("replace", "replace", "replace", "sum", "sum", "prod", "max", "min")
     if g.chance(0.5):
         axis = g.axis(x)
         x = g.filled(x, [axis])

@@ -173,6 +173,35 @@ def resize(g, b, x):
 
 
 @step(1)
+def grid_sample(g, b, x):
+    if x.rank != 4:
+        return None
+    x = g.filled(g.floats(x), range(1, 4))
+    grid = b.mul(b.tanh(b.slice(x, [0] * 4, [x.shape[0], 1, 1, 1])), 0.3)
+    grid = b.add(grid, g.weights([1, 3, g.among(1, 4), 2], x.dtype, -1.2, 1.2))
+    return b.emit(
+        ops.grid_sample,
+        x,
+        grid,
+        mode=g.choice(sorted(resizing.SUPPORT)),
+        padding=g.choice(ops.sampling.PADDINGS),
+        align_corners=g.chance(0.5),
+        channels_last=g.chance(0.3),
+    )
+
+
+@step(1)
+def dft(g, b, x):
+    axis = g.axis(x)
+    z = b.unsqueeze(g.filled(g.floats(x), [axis]), [x.rank])
+    inverse, onesided = g.chance(0.4), g.chance(0.4)
+    if inverse or (not onesided and g.chance(0.5)):
+        z = b.concat([z, b.tanh(z)], x.rank)
+    length = g.among(z.shape[axis], z.shape[axis], 4, 7)
+    return b.emit(ops.dft, z, axis=axis, length=length, inverse=inverse, onesided=onesided)
+
+
+@step(1)
 def recurrent(g, b, x):
     if x.rank != 3 or not isinstance(x.shape[2], int):
         return None
