@@ -295,7 +295,7 @@ class Builder(Emitter):
         self, x: Value, indices: Value, updates: Value, axis: int, combine: str = "replace"
     ) -> Value:
         self._require_within(x, indices, axis)
-        updates = self.conform(updates, indices.shape)
+        updates, combine = self.conform(updates, indices.shape), _combiner(combine, x.dtype)
         return self.emit(indexing.scatter_elements, x, indices, updates, axis=axis, combine=combine)
 
     def scatter_nd(
@@ -303,6 +303,7 @@ class Builder(Emitter):
     ) -> Value:
         if indices.rank and isinstance(depth := indices.shape[-1], int):
             updates = self.conform(updates, indices.shape[:-1] + x.shape[depth:])
+        combine = _combiner(combine, x.dtype)
         return self.emit(indexing.scatter_nd, x, indices, updates, combine=combine)
 
     def _require_within(self, x: Value, indices: Value, axis: int) -> None:
@@ -428,6 +429,11 @@ class Builder(Emitter):
         assert op.kind.decompose is not None
         results = op.kind.decompose(op, self)
         return [results] if isinstance(results, Value) else results
+
+
+def _combiner(combine: str, dtype: DType) -> str:
+    """Bools add up to whether any is true, as in NumPy and PyTorch."""
+    return {"sum": "max", "prod": "min"}.get(combine, combine) if dtype == BOOL else combine
 
 
 def _is_scores(x: Value, steps: int = 4) -> bool:

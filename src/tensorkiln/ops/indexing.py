@@ -12,7 +12,7 @@ from tensorkiln.errors import index_error
 from tensorkiln.ir import Array, Op, TensorType, Value, dims
 from tensorkiln.ir.types import I64, INTEGERS, NUMBERS
 from tensorkiln.ops.define import common_dtype, expect, expect_axes, primitive, widened
-from tensorkiln.ops.reduction import COMBINERS
+from tensorkiln.ops.reduction import COMBINERS, expect_combiner
 
 
 def _valid(op: Op, indices: Array, size: int) -> Array:
@@ -84,7 +84,8 @@ def gather_nd(op: Op, x: Array, indices: Array) -> Array:
 def _scatter_type(op: Op, expected: TensorType) -> TensorType:
     x, _, updates = op.operands
     expect(updates.type == expected, f"the updates are {updates.type}, not {expected}")
-    expect(op.combine == "replace" or op.combine in COMBINERS, f"cannot combine by {op.combine}")
+    if op.combine != "replace":
+        expect_combiner(op)
     return TensorType(x.dtype, x.shape)
 
 

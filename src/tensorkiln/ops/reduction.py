@@ -34,7 +34,7 @@ def identity(combine: str, dtype: DType) -> float:
     return np.iinfo(dtype).min if combine == "max" else np.iinfo(dtype).max
 
 
-def _expect_combiner(op: Op) -> None:
+def expect_combiner(op: Op) -> None:
     allowed = ("max", "min") if op.operands[0].dtype == BOOL else COMBINERS
     expect(op.combine in allowed, f"cannot take the {op.combine} of {op.operands[0].dtype.name}")
 
@@ -48,7 +48,7 @@ def reduced_type(op: Op) -> TensorType:
 
 
 def _reduce_type(op: Op) -> TensorType:
-    _expect_combiner(op)
+    expect_combiner(op)
     return reduced_type(op)
 
 
@@ -63,7 +63,7 @@ def reduce(op: Op, x: Array) -> Any:
 
 def _cumulative_type(op: Op) -> TensorType:
     (x,) = op.operands
-    _expect_combiner(op)
+    expect_combiner(op)
     expect_axes([op.axis], x.rank)
     return TensorType(x.dtype, x.shape)
 
@@ -118,7 +118,7 @@ def windowed_type(op: Op) -> TensorType:
 
 
 def _reduce_window_type(op: Op) -> TensorType:
-    _expect_combiner(op)
+    expect_combiner(op)
     return windowed_type(op)
 
 

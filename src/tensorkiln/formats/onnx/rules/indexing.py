@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tensorkiln import ops
 from tensorkiln.formats.onnx.node import Node, reads
 from tensorkiln.ir import Value
-from tensorkiln.ir.types import BOOL, F64, FLOATS, I64, U64
+from tensorkiln.ir.types import F64, FLOATS, I64, U64
 from tensorkiln.ops import Builder
 
 _REDUCTIONS = {
@@ -58,8 +58,6 @@ def _combined(
     node: Node, b: Builder, x: Value, updates: Value, scatter: Callable[[Value, Value, str], Value]
 ) -> Value:
     combine = node.choice("reduction", _REDUCTIONS, "none")
-    if x.dtype == BOOL:
-        combine = {"sum": "max", "prod": "min"}.get(combine, combine)
     if combine != "mean":
         return scatter(x, updates, combine)
     wide = F64 if x.dtype in FLOATS else U64 if x.dtype == U64 else I64
