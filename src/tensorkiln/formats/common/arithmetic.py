@@ -1,4 +1,4 @@
-"""Elementwise ops that TensorFlow and TFLite both have, and the IR lacks."""
+"""Elementwise ops that several formats have, and the IR lacks."""
 
 from __future__ import annotations
 
@@ -21,7 +21,11 @@ def select(node: Context, b: Builder, condition: Value, x: Value, y: Value) -> V
     return b.select(condition, x, y)
 
 
-def _rounds_up(b: Builder, remainder: Value, divisor: Value) -> Value:
+def truncated(b: Builder, x: Value) -> Value:
+    return b.select(b.less(x, 0), b.apply(ops.ceil, x), b.floor(x)) if x.dtype in FLOATS else x
+
+
+def rounds_up(b: Builder, remainder: Value, divisor: Value) -> Value:
     """Where dividing towards zero is not dividing downwards."""
     return b.and_(b.not_equal(remainder, 0), b.not_equal(b.less(remainder, 0), b.less(divisor, 0)))
 
@@ -29,12 +33,12 @@ def _rounds_up(b: Builder, remainder: Value, divisor: Value) -> Value:
 def floor_div(b: Builder, x: Value, y: Value) -> Value:
     if x.dtype in FLOATS:
         return b.floor(b.div(x, y))
-    return b.sub(b.div(x, y), b.cast(_rounds_up(b, b.apply(ops.rem, x, y), y), x.dtype))
+    return b.sub(b.div(x, y), b.cast(rounds_up(b, b.apply(ops.rem, x, y), y), x.dtype))
 
 
 def floor_mod(b: Builder, x: Value, y: Value) -> Value:
     remainder = b.apply(ops.rem, x, y)
-    return b.select(_rounds_up(b, remainder, y), b.add(remainder, y), remainder)
+    return b.select(rounds_up(b, remainder, y), b.add(remainder, y), remainder)
 
 
 def atan2(b: Builder, y: Value, x: Value) -> Value:

@@ -26,5 +26,5 @@ def floor_divide(b: Builder, x: Value, y: Value) -> Value:
     # 1 // 0.1 is 9, though the rounded quotient is 10.
     rest = b.apply(ops.rem, x, y)
     whole = b.apply(ops.round_, b.div(b.sub(x, rest), y))
-    over = b.and_(b.not_equal(rest, 0), b.not_equal(b.less(rest, 0), b.less(y, 0)))
+    over = arithmetic.rounds_up(b, rest, y)
     return b.select(b.equal(y, 0), b.div(x, y), b.sub(whole, b.cast(over, x.dtype)))

@@ -83,10 +83,6 @@ def leaky(b: Builder, x: Value, slope: float) -> Value:
     return b.select(b.less(x, 0), b.mul(x, slope), x)
 
 
-def _truncated(b: Builder, x: Value) -> Value:
-    return b.select(b.less(x, 0), b.apply(ops.ceil, x), b.floor(x)) if x.dtype in FLOATS else x
-
-
 FORMULAS: dict[str, Any] = {
     "Atan2": arithmetic.atan2,
     "AccumulateNV2": lambda b, *terms: functools.reduce(b.add, terms),
@@ -116,7 +112,7 @@ FORMULAS: dict[str, Any] = {
     "Softsign": lambda b, x: ACTIVATIONS["Softsign"].apply(b, x, 0, 0),
     "Square": _square,
     "SquaredDifference": lambda b, x, y: _square(b, b.sub(x, y)),
-    "TruncateDiv": lambda b, x, y: _truncated(b, b.div(x, y)),
+    "TruncateDiv": lambda b, x, y: arithmetic.truncated(b, b.div(x, y)),
     "Xdivy": lambda b, x, y: _unless_zero(b, x, b.div(x, y)),
     "Xlog1py": lambda b, x, y: _unless_zero(b, x, b.mul(x, b.apply(ops.log1p, y))),
     "Xlogy": lambda b, x, y: _unless_zero(b, x, b.mul(x, b.log(y))),

@@ -30,10 +30,6 @@ def _rounding(kind: OpKind) -> Formula:
     return lambda b, x: b.apply(kind, x) if x.dtype in FLOATS else x
 
 
-def _truncated(b: Builder, x: Value) -> Value:
-    return b.select(b.less(x, 0), b.apply(ops.ceil, x), b.floor(x)) if x.dtype in FLOATS else x
-
-
 def _sign_bit(b: Builder, x: Value) -> Value:
     if x.dtype not in FLOATS:
         return b.less(x, 0)
@@ -61,7 +57,7 @@ _FORMULAS: dict[str, Formula] = {
     "floor": _rounding(ops.floor),
     "ceil": _rounding(ops.ceil),
     "round.default": _rounding(ops.round_),
-    "trunc": _truncated,
+    "trunc": arithmetic.truncated,
     "sigmoid": Builder.logistic,
     "sign": lambda b, x: b.sub(*(b.cast(y, I64) for y in (b.less(0, x), b.less(x, 0)))),
     "reciprocal": lambda b, x: b.div(1, x),
@@ -139,7 +135,9 @@ def divide(call: Call, b: Builder, x: Any, y: Any, mode: str | None) -> Value:
     x, y = call.promoted(x, y)
     if mode == "floor":
         return operators.floor_divide(b, x, y)
-    return _truncated(b, b.cast(b.div(x, y), call.dtype)) if mode == "trunc" else b.div(x, y)
+    return (
+        arithmetic.truncated(b, b.cast(b.div(x, y), call.dtype)) if mode == "trunc" else b.div(x, y)
+    )
 
 
 @reads("pow")
