@@ -153,6 +153,20 @@ def test_four_bit_blocks_of_another_tool_stay_small(tmp_path, layer, block):
         assert error(*run(path, feeds), expected) < (2e-2 if native else 1e-5)
 
 
+@pytest.mark.parametrize("features", [3, 4])
+def test_four_bit_blocks_run_without_xnnpack(tmp_path, features):
+    steps = np.random.default_rng(0).integers(-8, 8, (1024, features)).astype(ml_dtypes.int4)
+    scales = np.abs(normal(32, features, dtype=np.float16)).astype(np.float32) + 1
+    body = "w = DequantizeLinear<axis = 0, block_size = 32>(q, s) m = MatMul(x, w) y = Relu(m)"
+    nodes = list(parse_model(f"g () => (y) {{ {body} }}").graph.node)
+    stored = {"q": Const(steps), "s": Const(scales)}
+    model, feeds = make_model(nodes, {"x": normal(5, 1024), **stored}, ["y"])
+    tk.save(tk.load(model), path := tmp_path / "m.tflite")
+    found = run_litert(path, feeds, "BUILTIN_WITHOUT_DEFAULT_DELEGATES")
+    assert error(*found, *run_ort(model, feeds)) < 2e-2
+    assert Listing(path).main().operators[-1].name == "RELU"
+
+
 def test_zero_points_for_each_channel_stay_small(tmp_path):
     random = np.random.default_rng(0)
     steps, zeros = (random.integers(0, 256, shape, np.uint8) for shape in ((256, 192), 192))

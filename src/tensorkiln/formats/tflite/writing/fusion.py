@@ -69,6 +69,9 @@ def fuse(graph: Subgraph, accepts: Accepts | None) -> None:
 def _with_activation(layer: Operator, op: Operator) -> Operator | None:
     if layer.name not in _WITH_ACTIVATION or ACTIVATION in layer.options:
         return None
+    # LiteRT 2.1's kernel for weights in blocks leaves its activation out.
+    if any(x and x.quantization and x.quantization.block for x in layer.inputs):
+        return None
     fused = dataclasses.replace(layer, options={**layer.options, ACTIVATION: op.name})
     fused.version = version(fused)
     return fused

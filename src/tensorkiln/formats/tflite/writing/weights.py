@@ -24,6 +24,8 @@ from tensorkiln.rewrite import Rewriter, Rules
 _REARRANGING = (ops.transpose, ops.reshape, ops.slice_)
 # XNNPACK takes only blocks that are a multiple of this.
 _BLOCK = 32
+# LiteRT's own product has no kernel for blocks with fewer features.
+_FEWEST_FEATURES = 4
 # The builtins that turn weights into floats, and the position of those.
 _EXPANDING = {
     "DEQUANTIZE": 0,
@@ -234,7 +236,7 @@ def blocked_matrix(b: Lowering, weights: Value) -> Value | None:
     for view in views:
         assert view.kind.evaluate is not None
         parts = [view.kind.evaluate(view, part) for part in parts]
-    rows = _rows(parts[0].T, parts[1].T)
+    rows = _rows(parts[0].T, parts[1].T) if parts[0].shape[1] >= _FEWEST_FEATURES else None
     return rows and rows.in_blocks(b, value.op.operands[0].name)
 
 
