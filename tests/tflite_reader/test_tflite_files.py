@@ -239,10 +239,11 @@ def with_filters(name, options, shape, *arguments, **fields):
     return [op(name, inputs, [T("int8", scale=0.1)], options, strideH=1, strideW=1)]
 
 
-def integer_lstm(activation):
+def integer_lstm(activation, intermediates=()):
     (((name, inputs, outputs, *_),), *_), _ = CASES["UNIDIRECTIONAL_SEQUENCE_LSTM-4"]
     options = "UnidirectionalSequenceLSTM"
-    return [op(name, inputs, outputs, options, fusedActivationFunction=activation)]
+    fields = {"intermediates": intermediates, "fusedActivationFunction": activation}
+    return [op(name, inputs, outputs, options, **fields)]
 
 
 def backwards(end, **fields):
@@ -271,6 +272,10 @@ PRODUCT = [floats(2, 8), weights(4, 8)]
         ([op("EXP", [T(shape=(1,) * 65, fed=True)], [T()])], "has 65 axes"),
         ([op("GATHER", [T("int32", (1,) * 40, fed=True)] * 2, [T("int32")])], "gives 79 axes"),
         (integer_lstm(1), "RELU is not supported"),
+        (integer_lstm(4, [T() for _ in range(12)]), "with 8-bit gates"),
+        ([op("NEG", [const([1.0], fields={"isVariable": True})], [T()])], "cannot have contents"),
+        ([op("L2_NORMALIZATION", [floats(3)], [T()], "L2Norm", fusedActivationFunction=1)], "RELU"),
+        ([op("SOFTMAX", [grid("uint8", 3, 0.1)], [T("uint8", scale=0.1, zero=9)])], "point of 0"),
         (backwards(-6, offset=True), "its offset ends before the start"),
         (backwards(4, shrinkAxisMask=1), "needs a positive step, not -1"),
     ],

@@ -307,21 +307,42 @@ case("UNIDIRECTIONAL_SEQUENCE_RNN", [floats(2, 6, 4), *own[:4]], "SequenceRNN", 
 inputs = [floats(2, 4), weights(6, 4), weights(6, 3), weights(3), variable(2, 18)]
 case("SVDF", inputs, "SVDF", rank=2, **fields)
 
-own = [grid("int8", (5, n), 0.004, make=const) for n in [4] * 4 + [5] * 4] + [None] * 3
-own += [grid("int32", 5, 0.004 * 0.02, make=const) for _ in range(4)] + [None] * 2
-own += [
-    variable(2, 5, dtype="int8", scale=1 / 128, zero=4),
-    variable(2, 5, dtype="int16", scale=2**-12),
-]
-case(
-    "UNIDIRECTIONAL_SEQUENCE_LSTM",
-    [grid("int8", (2, 6, 4), 0.02, -3), *own, *[None] * 4],
-    "UnidirectionalSequenceLSTM",
-    on("int8", 1 / 128, 4),
-    REPEATED,
-    intermediates=[*(on("int16", 2**-12) for _ in range(4)), on("int8", 1 / 128, 4)],
-    **act(TANH),
-)
+
+def integer_lstm(gain=1, projected=0, normed=False, peepholes=False, clip=0.0, **grids):
+    """`grids` are the scales and zero points of `hidden` and `result`, if not the state's."""
+    state, cells = (1 / 128, 4), projected or 5
+    own = [grid("int8", (5, n), 0.004 * gain, make=const) for n in [4] * 4 + [cells] * 4]
+    own += [grid("int16", 5, 1e-5, make=const) if peepholes else None for _ in range(3)]
+    # The kernel reads no scale of a bias.
+    own += [const(rng.integers(-(10**6), 10**6, 5) // (1 if normed else 999)) for _ in range(4)]
+    projection = [grid("int8", (cells, 5), 0.005, make=const), grid("int32", cells, 1, make=const)]
+    own += projection if projected else [None] * 2
+    own += [
+        variable(2, cells, dtype="int8", scale=state[0], zero=state[1]),
+        variable(2, 5, dtype="int16", scale=2**-12),
+    ]
+    own += [const([9000] * 5, "int16", scale=1e-4) if normed else None for _ in range(4)]
+    case(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        [grid("int8", (2, 6, 4), 0.02, -3), *own],
+        "UnidirectionalSequenceLSTM",
+        on("int8", *grids.get("result", state)),
+        REPEATED | {"calls": 3 if gain == 1 else 1},
+        intermediates=[
+            *(on("int16", 2**-12) for _ in range(4)),
+            on("int8", *grids.get("hidden", state)),
+        ],
+        projClip=clip,
+        **act(TANH),
+    )
+
+
+integer_lstm()
+integer_lstm(gain=12, peepholes=True)
+integer_lstm(gain=12, normed=True)
+integer_lstm(projected=3, hidden=(1 / 1024, 0))
+integer_lstm(projected=3, clip=0.1)
+integer_lstm(hidden=(1 / 200, -9), result=(0.1, 30))
 
 for scale, flag in itertools.product((0.002, channels), (False, True)):
     own = grid("int8", (4, 3, 3, 4), scale, make=const)
@@ -346,7 +367,7 @@ case("FULLY_CONNECTED", inputs, "FullyConnected")
 case("EMBEDDING_LOOKUP", [fed([2, 0]), grid("uint8", (3, 4), 0.1, make=const)])
 
 inputs = [grid("int8", (2, 4), 0.02, 3), grid("int8", (6, 4), 0.005, make=const)]
-inputs += [grid("int16", (6, 3), 1e-5, make=const), grid("int32", 3, 1e-5 * 2e-4, make=const)]
+inputs += [grid("int16", (6, 3), 1e-5, make=const), const([10**8, -(10**8), 999], scale=1.0)]
 inputs += [variable(2, 18, dtype="int16", scale=2e-4)]
 case("SVDF", inputs, "SVDF", on("int8", 0.02, 5), rank=2, **fields)
 
@@ -372,3 +393,11 @@ case("SUM", [floats(3, 4), const([1], scale=0.5)], "Reducer")
 own = [grid("uint8", (5, n), 0.002, make=const) for n in (4, 5)]
 limits = {"share": 2e-2}  # The kernel also rounds its input.
 case("RNN", [floats(2, 4), *own, weights(5), variable(2, 5)], "RNN", limits=limits)
+inputs = [floats(2, 5, 5, 4), grid("int8", (4, 3, 3, 2), [0.002] * 4, make=const), weights(4)]
+case("CONV_2D", inputs, "Conv2D", **unit)
+inputs = [grid("int8", (1, 4, 4, 3), 0.1, -5)]
+window = {"filterHeight": 2, "filterWidth": 2, **unit, **act(RELU6)}
+case("MAX_POOL_2D", inputs, "Pool2D", on("int8", 0.2, 10), **window)
+for scale in (None, 0.1):
+    inputs = [grid("int8", (2, 3, 4), scale, 3), grid("int8", (4, 5), scale, 2)]
+    case("BATCH_MATMUL", inputs, "BatchMatMul", on("int32", scale), {"steps": 0})

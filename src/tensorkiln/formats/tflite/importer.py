@@ -48,6 +48,8 @@ class Importer:
                 if tensor and tensor.is_variable and tensor not in self.variables:
                     if min(tensor.shape, default=0) < 0:
                         raise ModelError(f"the variable '{tensor.name}' has a negative size")
+                    if tensor.data is not None and tensor.data.any():
+                        raise ModelError(f"the variable '{tensor.name}' cannot have contents")
                     # LiteRT starts only int8 variables at their zero point.
                     start = tensor.grid.zero_point if tensor.grid and tensor.dtype == I8 else 0
                     initial = np.broadcast_to(np.asarray(start, tensor.dtype), tensor.shape)

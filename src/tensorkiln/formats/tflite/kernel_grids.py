@@ -21,6 +21,10 @@ _NO_GRID = ("NEG", "FLOOR_DIV", "FLOOR_MOD")
 # Elsewhere int32 and int64 are plain integers, whatever scale they carry.
 _WIDE_GRIDS = ("QUANTIZE", "DEQUANTIZE", *LAYERS)
 _NARROW = ("INT8", "UINT8", "INT16")
+_LSTMS = ("LSTM", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+_OUTPUT_STATE = 18
+# An integer LSTM's gates, once they are normalised.
+_NORMED = Grid(np.asarray(2**-10, F32), np.zeros((), I8))
 
 
 def operand_grid(node: Node, position: int) -> Grid | None:
@@ -29,7 +33,11 @@ def operand_grid(node: Node, position: int) -> Grid | None:
     if node.name in LAYERS and position == 1:
         return _weights_grid(node)
     if node.name in LAYERS and position == LAYERS[node.name][1]:
-        return _bias_grid(node, tensor)
+        return _sums_grid(node, tensor, node.input(LAYERS[node.name][0]).grid, node.input(1).grid)
+    if sums_integers(node):
+        return None
+    if factors := _recurrent_bias_factors(node, position):
+        return _sums_grid(node, tensor, *factors)
     has_weights = position > 0 and node.is_recurrent
     if has_weights and tensor.grid and tensor.type_name == "UINT8" and not node.input(0).grid:
         return _signed(tensor.grid)
@@ -42,9 +50,26 @@ def operand_grid(node: Node, position: int) -> Grid | None:
 
 def stand_in(node: Node, tensor: SourceTensor) -> SourceTensor:
     """The tensor on whose grid the kernel works when it reads or writes this one."""
+    if is_int8_lstm(node) and tensor is node.output:
+        return node.input(_OUTPUT_STATE)
     if node.name not in _ONE_GRID or tensor.type_name not in _NARROW:
         return tensor
     return next((x for x in node.source.inputs if x and x.type_name == tensor.type_name), tensor)
+
+
+def sums_integers(node: Node) -> bool:
+    """With an int32 result, this product is of the stored integers, whatever their grids."""
+    return node.name == "BATCH_MATMUL" and node.output.type_name == "INT32"
+
+
+def is_int8_lstm(node: Node) -> bool:
+    return node.name in _LSTMS and node.input(0).type_name == "INT8"
+
+
+def hidden_tensor(node: Node) -> SourceTensor:
+    """The tensor on whose grid an int8 LSTM holds its cells' output, before any projection."""
+    inner = node.source.intermediates
+    return inner[4] if len(inner) == 5 and inner[4].grid else node.input(_OUTPUT_STATE)
 
 
 def _signed(grid: Grid) -> Grid:
@@ -68,9 +93,21 @@ def _weights_grid(node: Node) -> Grid | None:
     return grid
 
 
-def _bias_grid(node: Node, bias: SourceTensor) -> Grid | None:
-    """It is added to the integer sums as it is, so it has their scale."""
-    x, weights = node.input(LAYERS[node.name][0]).grid, node.input(1).grid
+def _recurrent_bias_factors(node: Node, position: int) -> tuple[Grid | None, Grid | None] | None:
+    """The grids of the product that the bias at this position joins, if it is one."""
+    if node.name == "SVDF" and position == 3:
+        return node.input(4).grid, node.input(2).grid
+    if is_int8_lstm(node) and position == 17:
+        return hidden_tensor(node).grid, node.input(16).grid
+    if is_int8_lstm(node) and 12 <= position < 16:
+        if any(node.source.inputs[20:]):
+            return _NORMED, node.input(position + 8).grid
+        return node.input(0).grid, node.input(position - 11).grid
+    return None
+
+
+def _sums_grid(node: Node, bias: SourceTensor, x: Grid | None, weights: Grid | None) -> Grid | None:
+    """A bias is added to the integer sums as it is, so it has their scale."""
     if not x or not weights or x.scale.size > 1 or weights.block or "INT" not in bias.type_name:
         return bias.grid
     if 0 in bias.shape:

@@ -40,6 +40,7 @@ class SourceOp:
     custom_options: bytes
     subgraphs: list[int]
     version: int
+    intermediates: list[SourceTensor]
 
 
 class Subgraph(NamedTuple):
@@ -231,7 +232,10 @@ class _Parser:
         is_custom = builtin == "CUSTOM"
         name = _text(code.customCode) if is_custom else builtin
         inputs = [None if i == -1 else _item(tensors, i, "tensor") for i in integers(op.inputs)]
-        outputs = [_item(tensors, i, "tensor") for i in integers(op.outputs)]
+        outputs, inner = (
+            [_item(tensors, i, "tensor") for i in integers(side)]
+            for side in (op.outputs, op.intermediates)
+        )
         options = op.builtinOptions or op.builtinOptions2
         custom = self._beyond(
             op.largeCustomOptionsOffset, op.largeCustomOptionsSize, op.customOptions
@@ -243,5 +247,5 @@ class _Parser:
         label = f"{name} '{outputs[0].name}'" if outputs else name
         packed = b"" if custom is None else custom.tobytes()
         return SourceOp(
-            name, is_custom, label, inputs, outputs, options, packed, subgraphs, code.version
+            name, is_custom, label, inputs, outputs, options, packed, subgraphs, code.version, inner
         )

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 
 from tensorkiln import ops
 from tensorkiln.formats.common import images as common
-from tensorkiln.formats.tflite.node import Node, reads
+from tensorkiln.formats.tflite.kernel_grids import sums_integers
+from tensorkiln.formats.tflite.node import Node, reads, real, stored
 from tensorkiln.formats.tflite.source import integers
 from tensorkiln.ir import Dim, Value
+from tensorkiln.ir.types import I32
 from tensorkiln.ops import Builder
 from tensorkiln.ops.quantized import round_dynamically
 
@@ -81,7 +83,9 @@ _FILTER_ORDERS = {
 def conv(node: Node, b: Builder, x: Value, filters: Value, bias: Value | None = None) -> Value:
     if _is_hybrid(node):
         per_channel = len(set(node.input(1).table.quantization.scale)) > 1
-        x = _rounded(b, x, 1, asymmetric=per_channel or node.name == "DEPTHWISE_CONV_2D")
+        grouped = node.static_size(x.shape[-1]) != filters.shape[-1]
+        asymmetric = per_channel or grouped or node.name == "DEPTHWISE_CONV_2D"
+        x = _rounded(b, x, 1, asymmetric=asymmetric)
     return _convolve(node, b, x, permuted(b, filters, _FILTER_ORDERS[node.name]), bias)
 
 
@@ -127,6 +131,8 @@ def batch_matmul(node: Node, b: Builder, x: Value, y: Value) -> Value:
         permuted(b, z, [*range(z.rank - 2), z.rank - 1, z.rank - 2]) if adjoint else z
         for z, adjoint in ((x, node.options.adjX), (y, node.options.adjY))
     )
+    if sums_integers(node):
+        return b.matmul(b.cast(x, I32), b.cast(y, I32))
     if node.output.grid is None and node.input(0).grid is not None:
         raise node.unsupported("quantized operands with a result that is not are not supported")
     if _is_hybrid(node):
@@ -140,17 +146,27 @@ def pool(node: Node, b: Builder, x: Value) -> Value:
     strides, ones = [1, *_per_axis(node, "stride{}", 4), 1], [1] * 4
     pads = _pads(node, x.shape, window, strides, ones)
     if node.name == "MAX_POOL_2D":
-        return node.activated(b.reduce_window("max", x, window, strides, ones, pads))
+        return _pooled(node, b, b.reduce_window("max", x, window, strides, ones, pads))
     geometry = {"window": window, "strides": strides, "dilations": ones, "pads": pads}
     squared = node.name == "L2_POOL_2D"
     x = b.mul(x, x) if squared else x
     mean = b.windowed(ops.average_pool, x, counted=[(0, 0)] * 4, **geometry)
-    return node.activated(b.sqrt(mean) if squared else mean)
+    return _pooled(node, b, b.sqrt(mean) if squared else mean)
+
+
+def _pooled(node: Node, b: Builder, x: Value) -> Value:
+    """The kernel keeps its input's integers, but its activation works on the result's grid."""
+    source, result = node.input(0), node.output
+    if result.same_grid(source):
+        return node.activated(x)
+    return stored(b, node.activated(real(b, stored(b, x, source), result.grid)), result)
 
 
 @reads("SOFTMAX")
 def softmax(node: Node, b: Builder, x: Value) -> Value:
-    beta = node.options.beta
+    beta, grid = node.options.beta, node.output.grid
+    if grid and node.output.type_name == "UINT8" and grid.zero_point.any():
+        raise node.error("its result must have a zero point of 0")
     return b.softmax(x if beta == 1 else b.mul(x, beta), [x.rank - 1])
 
 
@@ -161,8 +177,9 @@ def log_softmax(node: Node, b: Builder, x: Value) -> Value:
 
 @reads("L2_NORMALIZATION")
 def l2_normalization(node: Node, b: Builder, x: Value) -> Value:
+    node.choice("fused_activation_function", {"NONE": None})
     length = b.sqrt(b.reduce("sum", b.mul(x, x), [x.rank - 1], keepdims=True))
-    return node.activated(b.div(x, b.maximum(length, 1e-6)))
+    return b.div(x, b.maximum(length, 1e-6))
 
 
 @reads("LOCAL_RESPONSE_NORMALIZATION")

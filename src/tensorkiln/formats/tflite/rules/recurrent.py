@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorkiln import ops
+from tensorkiln.formats.tflite.kernel_grids import hidden_tensor, is_int8_lstm
 from tensorkiln.formats.tflite.node import Node, reads, real, stored
 from tensorkiln.formats.tflite.rules.layers import permuted
 from tensorkiln.interpret import Interpreter
@@ -83,6 +86,37 @@ def _clipped(b: Builder, x: Value, limit: float) -> Value:
     return b.clamp(x, -limit, limit) if limit > 0 else x
 
 
+def _gate_limits(node: Node, normed: bool) -> list[float]:
+    """Where the int8 kernel's 16-bit sums saturate, for each gate. Zero is for no limit."""
+    if not is_int8_lstm(node):
+        return [0.0] * 4
+    if not normed:
+        return [8.0] * 4
+    grids = (node.source.intermediates[which].grid for which in range(4))
+    return [2**15 * grid.scale.item() if grid else 0.0 for grid in grids]
+
+
+def _output(
+    node: Node, b: Builder, h: Value, projection: Value | None, bias: Value | None
+) -> Value:
+    """An LSTM's next output state, from what its cells give."""
+    if is_int8_lstm(node):
+        hidden = hidden_tensor(node)
+        reader = node.input(18) if projection is None else hidden
+        if projection is not None or not hidden.same_grid(reader):
+            h = real(b, stored(b, h, hidden), reader.grid)
+    if projection is None:
+        return h
+    h, limit = b.matmul(h, projection), node.options.projClip
+    h = h if bias is None else b.add(h, bias)
+    if not (is_int8_lstm(node) and (grid := node.input(18).grid) and node.output.grid):
+        return _clipped(b, h, limit)
+    # The kernel clips the stored integers, with no regard to their zero point.
+    steps = int(min(np.float32(limit) / node.output.grid.scale, 127))
+    scale, zero = grid.scale.item(), grid.zero_point.item()
+    return b.clamp(h, (-steps - zero) * scale, (steps - zero) * scale) if steps > 0 else h
+
+
 def _lstm(
     node: Node,
     b: Builder,
@@ -99,6 +133,10 @@ def _lstm(
     recurrence, normed = _joined(b, weights[4:8]), any(norm is not None for norm in norms)
     if not normed:
         projected = b.add(projected, _joined(b, biases[coupled:]))
+    if any(limits := _gate_limits(node, normed)):
+        # The input's share saturates before the state's is added.
+        ends = np.repeat([limit or np.inf for limit in limits[coupled:]], node.static_size(hidden))
+        projected = b.clamp(projected, *(b.constant(x, projected.dtype) for x in (-ends, ends)))
     if projection is not None:
         projection = _joined(b, [projection])
 
@@ -112,9 +150,10 @@ def _lstm(
         def gate(which: int, cell: Value) -> Value:
             total = b.slice_axis(sums, 1, (which - coupled) * hidden, hidden)
             if peepholes[which] is not None:
-                total = b.add(total, b.mul(peepholes[which], cell))
+                total = b.add(_clipped(b, total, limits[which]), b.mul(peepholes[which], cell))
             if not normed:
                 return total
+            total = _clipped(b, total, limits[which])
             scale, bias = (b.unsqueeze(x[which], [0]) for x in (norms, biases))
             return b.emit(ops.layer_norm, total, scale, bias, axes=[1], epsilon=1e-8)
 
@@ -123,11 +162,7 @@ def _lstm(
         c = b.add(b.mul(keep, c), b.mul(admit, node.activated(gate(2, c))))
         c = _clipped(b, c, node.options.cellClip)
         h = b.mul(b.logistic(gate(3, c)), node.activated(c))
-        if projection is not None:
-            h = b.matmul(h, projection)
-            h = h if projection_bias is None else b.add(h, projection_bias)
-            h = _clipped(b, h, node.options.projClip)
-        return [h, c]
+        return [_output(node, b, h, projection, projection_bias), c]
 
     return _over_time(node, b, projected, states, step, backwards)
 
@@ -139,6 +174,8 @@ def lstm(node: Node, b: Builder, *inputs: Any) -> Value:
     if node.input(0).grid:
         # The integer kernel applies this one, whatever the file asks for.
         node.choice("fused_activation_function", {"TANH": None})
+        if len(node.source.intermediates) > 5:
+            raise node.unsupported("the integer kernel with 8-bit gates is not supported")
     projected = b.matmul(inputs[0], _joined(b, inputs[1:5]))
     return _lstm(node, b, projected, inputs[1:18], inputs[20:], {i: inputs[i] for i in (18, 19)})
 
