@@ -18,6 +18,8 @@ from quantized_writing.paired_models import (
     with_open_batch,
 )
 from targets.test_profiles import left_to_the_cpu
+from tflite_reader import tflite_models as made
+from tflite_reader.tflite_models import LiteRT
 
 import tensorkiln as tk
 from tensorkiln.formats.tflite.targets.listing import Listing
@@ -140,7 +142,35 @@ def written(source, folder, **options):
     return folder / "m.tflite", list(Listing(folder / "m.tflite").main().walk())
 
 
+# From TFLite's 8-bit quantization specification.
+ONE_GRID = """AVERAGE_POOL_2D CONCATENATION MAX_POOL_2D RESHAPE RESIZE_BILINEAR PAD PADV2 GATHER
+    TRANSPOSE MAXIMUM MINIMUM SLICE"""
+FIXED_GRIDS = {
+    **dict.fromkeys(("L2_NORMALIZATION", "TANH"), (1 / 128, 0)),
+    **dict.fromkeys(("LOGISTIC", "SOFTMAX"), (1 / 256, -128)),
+    "LOG_SOFTMAX": (16 / 256, 127),
+}
+FEATURE_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}
+
+
+def assert_follows_specification(op):
+    result = op.outputs[0].grid
+    if op.name in ONE_GRID.split():
+        assert {x.grid for x in op.inputs if x.dtype == np.int8} == {result}
+    assert result[1:] == FIXED_GRIDS.get(op.name, result[1:])
+    if op.name in FEATURE_AXES:
+        x, weights, bias = op.inputs
+        steps, sums = weights.quantization, bias.quantization
+        assert (weights.dtype, bias.dtype) == (np.int8, np.int32) and weights.data.min() >= -127
+        assert not steps.zero_point.any() and not sums.zero_point.any()
+        assert steps.scale.size == 1 or steps.axis == FEATURE_AXES[op.name]
+        np.testing.assert_allclose(sums.scale, x.grid.scale * steps.scale, rtol=1e-6)
+
+
 def assert_agrees(source, path, steps):
+    for op in Listing(path).main().walk():
+        if op.outputs[0].dtype == np.int8 and op.outputs[0].quantization:
+            assert_follows_specification(op)
     off = {k: source.steps_off(*run_litert(path, source.feeds, k)) for k in KERNELS}
     assert max(off.values()) <= steps, off
 
@@ -264,7 +294,6 @@ def test_versions_follow_the_dtype(tmp_path):
 )
 def test_published_model_comes_back_bit_for_bit(test_data, tmp_path, name):
     from tflite_reader.test_tflite_published import sample
-    from tflite_reader.tflite_models import LiteRT
 
     key, rng = f"tflite/{name}.tflite", np.random.default_rng(0)
     specs = json.loads((test_data / "models/index.json").read_text())[key]["inputs"]
@@ -275,6 +304,22 @@ def test_published_model_comes_back_bit_for_bit(test_data, tmp_path, name):
         *(LiteRT(file, "AUTO")(*arrays) for file in (tmp_path / "m.tflite", path)), strict=True
     ):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+@pytest.mark.parametrize(
+    ("name", "operand", "scale"),
+    [("RESHAPE", [3, 4], 0.5), ("TILE", [2, 1], 0.5), ("RESHAPE", [2, 6], 0.25)],
+)
+def test_integers_that_are_only_moved_keep_their_grids(tmp_path, dtype, name, operand, scale):
+    zero = 0 if dtype == "int16" else 3
+    x, y = made.grid(dtype, (2, 6), 0.5, zero), made.T(dtype, scale=scale, zero=zero)
+    path = made.write(tmp_path, made.graph([made.op(name, [x, made.const(operand)], [y])]))
+    tk.save(tk.load(path), tmp_path / "m.tflite")
+    copy = LiteRT(tmp_path / "m.tflite")
+    made.assert_agree(copy(x.data), LiteRT(path)(x.data))
+    ends = copy.interpreter.get_input_details() + copy.interpreter.get_output_details()
+    assert [end["quantization"] for end in ends] == [(0.5, zero), (scale, zero)]
 
 
 def test_trained_ranges_become_integer_layers(test_data, tmp_path):

@@ -52,6 +52,15 @@ def _declared(tensors: Mapping[str, SourceTensor]) -> dict[str, Declared]:
     return {name: Declared(x.dtype, tuple(x.open_shape)) for name, x in tensors.items()}
 
 
+def _grids(tensors: Mapping[str, SourceTensor]) -> dict[str, tuple[float, int]]:
+    """Callers read these from a file, so a copy must have them even if no op does."""
+    return {
+        name: (grid.scale.item(), grid.zero_point.item())
+        for name, x in tensors.items()
+        if x.type_name in ("INT8", "UINT8", "INT16") and (grid := x.grid) and grid.scale.size == 1
+    }
+
+
 def _chosen(names: Sequence[str], known: Mapping[str, SourceTensor]) -> dict[str, SourceTensor]:
     for name in names:
         if name not in known:
@@ -81,7 +90,7 @@ class _Reading(Reading):
         return _declared(self.outputs)
 
     def metadata(self) -> Mapping[str, object]:
-        return {"tflite": {}}
+        return {"tflite": {"input_grids": _grids(self.takes), "output_grids": _grids(self.outputs)}}
 
     def unknown_ops(self) -> frozenset[str]:
         return Importer(self.model, self.custom).unknown_ops(self.schedule())

@@ -21,6 +21,7 @@ from tensorkiln.formats.tflite.writing import (  # noqa: F401  (each enters its 
     weights,
     windows,
 )
+from tensorkiln.formats.tflite.writing.ends import mark_end_grids
 from tensorkiln.formats.tflite.writing.flatbuffer import serialize, store
 from tensorkiln.formats.tflite.writing.graph import MISSING, Accepts, Model, Operator, Subgraph
 from tensorkiln.formats.tflite.writing.integer import use_integer_kernels
@@ -55,6 +56,7 @@ def lower(
         if not isinstance(value.type, TensorType):
             raise UnsupportedError(f"{name} is not a tensor, and TFLite has no lists of them")
     moved = move_channels_last(module) if channels_last else {}
+    mark_end_grids(module)
     weights.mark_dynamic_layers(body)
     weights.settle(body)
     decompose(body, _is_kept)
