@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
-from onnx_support import parse_model
+from onnx_support import Const, normal, op_model, parse_model
 from targets.single_ops import single_op_models
 from tflite_reader.tflite_models import T, floats, graph, model, op, packed, schema, table, write
+from tflite_writer.written import check
 
 import tensorkiln as tk
 from tensorkiln.formats.tflite.targets.listing import Listing
@@ -153,6 +154,18 @@ def test_a_coupled_lstm_with_integer_weights_is_hybrid():
     inputs = [tensor(), None, tensor("int8", data=[1])]
     operator = Operator("UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, [tensor()])
     assert "integer weights with float activations" in load_profile("micro").rejection(operator)
+
+
+@pytest.mark.parametrize(
+    ("source", "counts"),
+    [
+        (op_model("Gather", Const(normal(5, 3)), np.int32([4, -2, 0])), {"SELECT_V2": 0}),
+        (op_model("Concat", *(normal(2, seed=n) for n in range(21)), axis=0), {"CONCATENATION": 3}),
+    ],
+)
+def test_micro_gets_forms_that_its_kernels_have(source, counts):
+    found = check(*source, accepts=load_profile("micro").accepts)
+    assert {name: found[name] for name in counts} == counts
 
 
 def test_a_composite_is_judged_with_its_decomposition(tmp_path):

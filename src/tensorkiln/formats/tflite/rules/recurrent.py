@@ -112,7 +112,7 @@ def _output(
     if not (is_int8_lstm(node) and (grid := node.input(18).grid) and node.output.grid):
         return _clipped(b, h, limit)
     # The kernel clips the stored integers, with no regard to their zero point.
-    steps = int(min(np.float32(limit) / node.output.grid.scale, 127))
+    steps = int(np.minimum(np.float32(limit) / node.output.grid.scale, 127))
     scale, zero = grid.scale.item(), grid.zero_point.item()
     return b.clamp(h, (-steps - zero) * scale, (steps - zero) * scale) if steps > 0 else h
 

@@ -186,6 +186,16 @@ def direct(op: Op, b: Lowering) -> Built:
     return b.narrowed(result) if dtype in INTEGERS and op.kind in _MAY_OVERFLOW else result
 
 
+@form(ops.select)
+def select_by_arithmetic(op: Op, b: Lowering) -> Built:
+    """TFLite Micro selects no int32."""
+    condition, x, y = op.operands
+    if x.dtype != I32:
+        return None
+    chosen = b.cast(condition, I32)
+    return b.add(b.mul(x, chosen), b.mul(y, b.sub(1, chosen)))
+
+
 @form(ops.less, ops.less_equal)
 def order_of_bools(op: Op, b: Lowering) -> Built:
     if op.operands[0].dtype != BOOL:

@@ -16,6 +16,8 @@ from tensorkiln.passes.axes import inverse, long_axes, moves_data, permuted
 
 # TRANSPOSE has taken five axes since its version 4.
 _MAX_TRANSPOSED_RANK = 5
+# What TFLite Micro joins at once.
+_MOST_PARTS = 10
 
 
 @form(ops.reshape)
@@ -173,6 +175,14 @@ def concat(op: Op, b: Lowering) -> Built:
             b.concat([b.around(x, op.axis, op.axis) for x in parts], 1), op.result.shape
         )
     return b.op("CONCATENATION", op.result, *parts, axis=op.axis)
+
+
+@form(ops.concat)
+def concat_in_groups(op: Op, b: Lowering) -> Built:
+    if len(op.operands) <= _MOST_PARTS:
+        return None
+    groups = (op.operands[at : at + _MOST_PARTS] for at in range(0, len(op.operands), _MOST_PARTS))
+    return b.concat([b.concat(group, op.axis) for group in groups], op.axis)
 
 
 @form(ops.pad)
