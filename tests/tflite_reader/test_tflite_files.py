@@ -270,7 +270,7 @@ PRODUCT = [floats(2, 8), weights(4, 8)]
         ([op("RESHAPE", [floats(6), fed([1] * 9000)], [T()])], "9000 sizes or axes"),
         ([op("RESHAPE", [floats(1)], [T()], "Reshape", newShape=[1] * 65)], "65 sizes or axes"),
         ([op("EXP", [T(shape=(1,) * 65, fed=True)], [T()])], "has 65 axes"),
-        ([op("GATHER", [T("int32", (1,) * 40, fed=True)] * 2, [T("int32")])], "gives 79 axes"),
+        ([op("GATHER", [T("int32", (1,) * 40, fed=True)] * 2, [T("int32")])], "has 79 axes"),
         (integer_lstm(1), "RELU is not supported"),
         (integer_lstm(4, [T() for _ in range(12)]), "with 8-bit gates"),
         ([op("NEG", [const([1.0], fields={"isVariable": True})], [T()])], "cannot have contents"),

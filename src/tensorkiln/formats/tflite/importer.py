@@ -13,7 +13,7 @@ from tensorkiln.formats.needs import Incomplete
 from tensorkiln.formats.tflite.kernel_grids import operand_grid, stand_in
 from tensorkiln.formats.tflite.node import Node, Rule, real, rule_table, stored
 from tensorkiln.formats.tflite.source import DECODING_ERRORS, SourceModel, SourceOp, Subgraph
-from tensorkiln.formats.tflite.tensors import MOST_AXES, SourceTensor
+from tensorkiln.formats.tflite.tensors import SourceTensor
 from tensorkiln.ir import Array, TensorType, Value
 from tensorkiln.ir.graph import Needs
 from tensorkiln.ir.types import I8, U8
@@ -130,8 +130,6 @@ class Importer:
                 if result.dtype != tensor.stored_dtype:
                     declared = f"'{tensor.name}' is declared as {tensor.type_name}"
                     raise node.error(f"gives {result.dtype.name}, but {declared}")
-                if result.rank > MOST_AXES:
-                    raise node.error(f"gives {result.rank} axes, which no tensor can have")
                 result.name = result.name or tensor.name
             values.setdefault(tensor, result)
 

@@ -14,8 +14,9 @@ from tensorkiln.formats.common.context import Context
 from tensorkiln.formats.tflite import rules
 from tensorkiln.formats.tflite.schema import OPTION_ENUMS, camel_case, enum_names
 from tensorkiln.formats.tflite.source import DECODING_ERRORS, SourceOp
-from tensorkiln.formats.tflite.tensors import MOST_AXES, Grid, SourceTensor
+from tensorkiln.formats.tflite.tensors import Grid, SourceTensor
 from tensorkiln.ir import Dim, Value
+from tensorkiln.ir.limits import MOST_AXES
 from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops import Builder
 

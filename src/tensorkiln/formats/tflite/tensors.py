@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.formats.tflite.schema import enum_names, schema
 from tensorkiln.ir import Array, DType
-from tensorkiln.ir.limits import check_tensor
+from tensorkiln.ir.limits import MOST_AXES, check_tensor
 from tensorkiln.ir.types import DTYPES, F32, I8, U8
 
 # Types of under a byte: their bits, and the dtype that they are widened to.
@@ -24,8 +24,6 @@ _COMPLEX: dict[str, DType] = {
 }
 # NumPy refuses more even where one axis is empty.
 _MOST_ELEMENTS = 2**58
-# NumPy's limit. The work on a shape grows faster than its length.
-MOST_AXES = 64
 
 
 class Grid(NamedTuple):
