@@ -127,7 +127,8 @@ def move_real_numbers(body: Region, dtypes: Collection[DType], *, paired: bool) 
 
     If `paired`, each such op is still followed by a quantize and a dequantize.
     """
-    moves, exact, rules = _moves_on_grids(body, dtypes), set[Value](), Rules(merge_duplicates=True)
+    moves, rules = _moves_on_grids(body, dtypes), Rules(merge_duplicates=True)
+    lies_on: dict[Value, Grid] = {}
 
     @rules.rule()
     def move_as_floats(op: Op, b: Rewriter) -> Value | None:
@@ -143,14 +144,14 @@ def move_real_numbers(body: Region, dtypes: Collection[DType], *, paired: bool) 
         data = range(len(op.operands))[op.kind is ops.select :][: len(moved_operands(op))]
         result = b.again(op, *(real(x) if at in data else x for at, x in enumerate(op.operands)))
         if not paired:
-            exact.add(result)
+            lies_on[result] = grid
         return b.emit(ops.quantize, result, *parameters)
 
     @rules.rule(ops.dequantize)
     def skip_way_back(op: Op, b: Rewriter) -> Value | None:
         back = op.operands[0].producer(ops.quantize)
-        same = back and back.operands[0] in exact and grid_of(back) == grid_of(op)
-        return back.operands[0] if back and same else None
+        grid = back and lies_on.get(back.operands[0])
+        return back.operands[0] if back and grid and grid == grid_of(back) == grid_of(op) else None
 
     if moves:
         rules.sweep(body)
