@@ -265,3 +265,20 @@ def test_a_reshaped_tensor_is_not_overwritten_while_it_is_needed(step, copies):
         again = Cos(kept)
     }}""")
     assert check(model, {"x": normal(6), "z": normal(2, 3)})["SLICE"] == copies
+
+
+@pytest.mark.parametrize("rows", [2, 5])
+def test_huge_numbers_in_sizes_stay_exact(rows):
+    model = parse_model("""g (float[n] x) => (y, wide) {
+        n = Shape(x)
+        zero = Constant<value_ints = [0]>()
+        three = Constant<value_ints = [3]>()
+        far = Constant<value_ints = [4611686018427387903]>()
+        big = Constant<value_ints = [1000000000007]>()
+        long = Greater(n, three)
+        fewer = Sub(n, three)
+        end = Where(long, fewer, far)
+        y = Slice(x, zero, end)
+        wide = Mul(n, big)
+    }""")
+    check(model, {"x": normal(rows)})

@@ -12,6 +12,7 @@ from tensorkiln.formats.tflite.writing.graph import MISSING
 from tensorkiln.ir import Dim, Op, Symbol, TensorType, Value, dims
 from tensorkiln.ir.dims import Atom, Compound, Expr
 from tensorkiln.ir.types import I32, I64
+from tensorkiln.ops.sources import wrapped
 
 if TYPE_CHECKING:
     from tensorkiln.formats.tflite.writing.lowering import Lowering
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 SIZE = TensorType(I32, (1,))
 # No tensor is longer, so a larger number can only mean "to the end". Two of them add up safely.
 LARGEST = 2**30 - 1
+_BASE = LARGEST + 1
 
 
 def vector(b: Lowering, sizes: tuple[Dim, ...]) -> Value:
@@ -31,16 +33,29 @@ def vector(b: Lowering, sizes: tuple[Dim, ...]) -> Value:
 
 
 def contents(b: Lowering, op: Op) -> Value:
-    """The result of a `sizes` op. Its fixed elements may not fit in int32."""
+    """The result of a `sizes` op, whose numbers may not fit in int32."""
     if op not in b.made:
-        large = [n if isinstance(n, int) and abs(n) > LARGEST else 0 for n in op.values]
-        small = vector(b, tuple(n - m for n, m in zip(op.values, large, strict=True)))
-        value = b.alias(small, TensorType(I32, small.shape))
-        if any(large):
-            value = b.add(b.cast(value, I64), b.constant(large, I64))
-        b.made[op] = b.reshape(b.cast(value, op.dtype), op.shape)
+        b.made[op] = b.reshape(b.cast(_exact(b, op.values), op.dtype), op.shape)
     result: Value = b.made[op]
     return result
+
+
+def _split(size: Dim) -> tuple[Dim, Dim]:
+    """`high` and `low` for `high * _BASE + low`, where `low` has no huge coefficient."""
+    huge = {factors: n for factors, n in dims.terms(size).items() if abs(n) > LARGEST}
+    high = dims.from_terms({factors: (n + _BASE // 2) // _BASE for factors, n in huge.items()})
+    return high, size - high * _BASE
+
+
+def _exact(b: Lowering, sizes: tuple[Dim, ...]) -> Value:
+    if not dims.symbols(*sizes):
+        return b.constant([wrapped(dims.evaluate(size, {}), I64) for size in sizes], I64)
+    highs, lows = zip(*map(_split, sizes), strict=True)
+    small = vector(b, lows)
+    value = b.alias(small, TensorType(I32, small.shape))
+    if all(high == 0 for high in highs):
+        return value
+    return b.add(b.cast(value, I64), b.mul(b.cast(_exact(b, highs), I64), _BASE))
 
 
 def _computed(b: Lowering, sizes: tuple[Dim, ...]) -> Value:
@@ -61,6 +76,13 @@ def _binary(b: Lowering, name: str, left: Dim, right: Dim) -> Value:
 def _polynomial(b: Lowering, size: Expr) -> Value:
     if atom := dims.as_atom(size):
         return _atom(b, atom)
+    # Huge numbers may cancel, as in a choice between "to the end" and a size. Clipped, they do not.
+    if sum(abs(count) > LARGEST for count in size.terms.values()) > 1:
+        high, low = _split(size)
+        far = _binary(b, "MUL", dims.clamp(high, -1, 1), LARGEST)
+        total = b.op("ADD", SIZE, far, vector(b, (low,)))
+        at_most = b.op("MINIMUM", SIZE, total, vector(b, (LARGEST,)))
+        return b.op("MAXIMUM", SIZE, at_most, vector(b, (-LARGEST,)))
     *rest, (factors, count) = size.terms.items()
     if rest:
         return _binary(b, "ADD", dims.from_terms(dict(rest)), dims.from_terms({factors: count}))
