@@ -204,7 +204,7 @@ def bounds(dim: Dim) -> tuple[float, float]:
 
 def at_least(a: Dim, b: Dim) -> bool:
     """Whether `a >= b` is provable."""
-    return _nonnegative(a - b, depth=4, tried={})
+    return _nonnegative(a - b, depth=4, tried=_Tried())
 
 
 def differ(a: Dim, b: Dim) -> bool:
@@ -212,13 +212,17 @@ def differ(a: Dim, b: Dim) -> bool:
     return a != b and (at_least(a, b + 1) or at_least(b, a + 1))
 
 
-def _nonnegative(dim: Dim, depth: int, tried: dict[tuple[Dim, int], bool]) -> bool:
+class _Tried(dict[tuple[Dim, int], bool]):
+    """The answers of one search, by dimension and depth, and how many terms it has handled."""
+
+    work = 0
+
+
+def _nonnegative(dim: Dim, depth: int, tried: _Tried) -> bool:
     low, high = bounds(dim)
     if low >= 0 or high < 0 or depth == 0 or not isinstance(dim, Expr):
         return low >= 0
     if (dim, depth) not in tried:
-        if len(tried) > _MOST_STEPS:
-            return False
         # A search that fails takes exponential time, and most that would have a counterexample.
         refuted = any(_sample(dim, *point) < 0 for point in _SAMPLE_POINTS)
         tried[dim, depth] = not refuted and _bounded_by_parts(dim, depth, tried)
@@ -226,7 +230,7 @@ def _nonnegative(dim: Dim, depth: int, tried: dict[tuple[Dim, int], bool]) -> bo
 
 
 # Giving up is safe: what is not proved is checked when the program runs.
-_MOST_STEPS = 1000
+_MOST_WORK = 20_000
 _SAMPLE_POINTS = ((0, 0), (1, 0), (3, 0), (1009, 0), (1009, 1009), (3, 1009))
 
 
@@ -253,12 +257,15 @@ def _sample(dim: Dim, size: int, index: int) -> float:
     return result
 
 
-def _bounded_by_parts(dim: Expr, depth: int, tried: dict[tuple[Dim, int], bool]) -> bool:
+def _bounded_by_parts(dim: Expr, depth: int, tried: _Tried) -> bool:
     for factors, count in dim.terms.items():
         for position, atom in enumerate(factors):
             others = factors[:position] + factors[position + 1 :]
             if any(other.low < 0 for other in others):
                 continue
+            tried.work += len(dim.terms)
+            if tried.work > _MOST_WORK:
+                return False
             weight = from_terms({others: count})
             rest = dim - from_terms({factors: count})
             if isinstance(atom, Symbol):
