@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tensorkiln.ir import Array, Op, TensorType, dims
+from tensorkiln.ir import Array, Dim, Op, TensorType, dims
 from tensorkiln.ir.types import format_shape
 from tensorkiln.ops.define import common_dtype, expect, expect_axes, primitive
 
@@ -65,6 +65,21 @@ def slice_(op: Op, x: Array) -> Array:
         before = (np.s_[:],) * axis
         x = x[(*before, np.s_[start::step])][(*before, np.s_[:count])]
     return x
+
+
+def from_start(index: Dim, size: Dim) -> Dim:
+    return index + dims.less(index, 0) * size
+
+
+def python_range(size: Dim, start: Dim | None, stop: Dim | None, step: int) -> tuple[Dim, Dim]:
+    """The first index and the count of a slice, as Python clamps them."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    first, last = (
+        default if bound is None else dims.clamp(from_start(bound, size), low, high)
+        for bound, default in zip((start, stop), (low, high)[:: 1 if step > 0 else -1], strict=True)
+    )
+    span = last - first if step > 0 else first - last
+    return first, dims.ceil_div(dims.maximum(span, 0), abs(step))
 
 
 def _concat_type(op: Op) -> TensorType:

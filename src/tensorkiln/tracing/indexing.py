@@ -11,6 +11,7 @@ from tensorkiln.errors import ShapeError
 from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import BOOL, I64, INTEGERS, format_shape
 from tensorkiln.ops import dynamic
+from tensorkiln.ops.movement import from_start, python_range
 from tensorkiln.tracing.context import builder
 from tensorkiln.tracing.dtypes import category
 from tensorkiln.tracing.operands import common_dtype, value_of
@@ -77,7 +78,7 @@ def _axes_used(item: Any) -> int:
 
 
 def _position(given: Dim, size: Dim) -> Dim:
-    index = _from_start(given, size)
+    index = from_start(given, size)
     message = f"index {given} is out of range for an axis of size {size}"
     builder().require_at_least(dims.minimum(index, size - 1 - index), 0, message)
     return index
@@ -110,23 +111,13 @@ def _gathered(x: Value, indices: dict[int, Value], first: int) -> Value:
     return b.transpose(x, [*others[:first], *range(len(shape)), *others[first:]])
 
 
-def _from_start(index: Dim, size: Dim) -> Dim:
-    return dims.choose(dims.less(index, 0), index + size, index)
-
-
 def _slice_range(item: slice, size: Dim) -> tuple[Dim, Dim, int]:
     """The start, count and step, as Python clamps them."""
     step = 1 if item.step is None else to_int(item.step, "the step of a slice")
     if step == 0:
         raise ShapeError("a slice has the step zero")
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-    first, last = (low, high) if step > 0 else (high, low)
-    start, stop = (
-        default if end is None else dims.clamp(_from_start(to_dim(end), size), low, high)
-        for end, default in ((item.start, first), (item.stop, last))
-    )
-    span = stop - start if step > 0 else start - stop
-    return start, dims.ceil_div(dims.maximum(span, 0), abs(step)), step
+    start, stop = (None if end is None else to_dim(end) for end in (item.start, item.stop))
+    return *python_range(size, start, stop, step), step
 
 
 class Places:

@@ -11,6 +11,7 @@ from tensorkiln.formats.common.shapes import size_pairs, stands_for_rest, with_r
 from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import I64
 from tensorkiln.ops import Builder
+from tensorkiln.ops.movement import from_start, python_range
 
 
 class Masks(NamedTuple):
@@ -45,22 +46,6 @@ def slice_(node: Context, b: Builder, x: Value, begin: Value, size: Value) -> Va
     return b.slice(x, starts, shape)
 
 
-def _from_start(bound: Dim, size: Dim) -> Dim:
-    return bound + dims.less(bound, 0) * size
-
-
-def _range(size: Dim, start: Dim | None, end: Dim | None, step: int) -> tuple[Dim, Dim]:
-    """The first index and the count, by Python's rules."""
-    low, high = (0, size) if step > 0 else (-1, size - 1)
-    first, last = (
-        default if bound is None else dims.clamp(_from_start(bound, size), low, high)
-        for bound, default in zip((start, end), (low, high)[:: 1 if step > 0 else -1], strict=True)
-    )
-    return first, dims.maximum(
-        dims.ceil_div(last - first if step > 0 else first - last, abs(step)), 0
-    )
-
-
 def strided_slice(
     node: Context, b: Builder, x: Value, begin: Value, end: Value, strides: Value, masks: Masks
 ) -> Value:
@@ -85,10 +70,10 @@ def strided_slice(
             start = None if masks.begin & bit else node.sizes(begin)[i]
             stop = None if masks.end & bit else node.sizes(end)[i]
             if masks.offset and stop is not None:
-                stop += _range(x.shape[axis], start, None, step)[0]
+                stop += python_range(x.shape[axis], start, None, step)[0]
                 # LiteRT counts such an end from the back when it copies, but not when it allocates.
                 b.require_at_least(stop, 0, f"its offset ends before the start of {x.type}")
-            first, count = _range(x.shape[axis], start, stop, step)
+            first, count = python_range(x.shape[axis], start, stop, step)
             x = b.slice_axis(x, axis, 0 if count == 0 else first, count, step)
             axis += 1
     return x
@@ -97,7 +82,7 @@ def strided_slice(
 def _take_one(b: Builder, x: Value, axis: int, index: Value) -> Value:
     if (known := b.known_sizes(index)) is None:
         return b.gather(x, index, axis)
-    at = _from_start(known[0], x.shape[axis])
+    at = from_start(known[0], x.shape[axis])
     for large, small in ((at, 0), (x.shape[axis], at + 1)):
         b.require_at_least(large, small, f"index {known[0]} is out of range for {x.type}")
     return b.squeeze(b.slice_axis(x, axis, at, 1), [axis])

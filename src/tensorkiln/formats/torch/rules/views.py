@@ -22,6 +22,7 @@ from tensorkiln.ir import Dim, Value, dims
 from tensorkiln.ir.types import I64
 from tensorkiln.ops import Builder, derivatives
 from tensorkiln.ops.emitter import Assumption
+from tensorkiln.ops.movement import from_start, python_range
 from tensorkiln.ops.resizing import positions
 
 # Python's slices say "to the end" with the largest integer.
@@ -128,22 +129,12 @@ def cat(call: Call, b: Builder, parts: Sequence[Value], axis: int) -> Value:
     return b.concat([b.cast(x, call.dtype) for x in kept], axis)
 
 
-def _from_start(index: Dim, size: Dim) -> Dim:
-    return index + dims.less(index, 0) * size
-
-
 def _range(size: Dim, start: Dim | None, end: Dim | None, step: int) -> tuple[Dim, Dim]:
-    """The first index and the count, by Python's rules."""
+    def near(index: Dim | None) -> Dim | None:
+        far = isinstance(index, int) and abs(index) >= _FAR
+        return (size if dims.at_least(index or 0, 0) else 0) if far else index
 
-    def bound(index: Dim | None, default: Dim) -> Dim:
-        if index is None:
-            return default
-        if isinstance(index, int) and abs(index) >= _FAR:
-            return size if index > 0 else 0
-        return dims.clamp(_from_start(index, size), 0, size)
-
-    first = bound(start, 0)
-    return first, dims.ceil_div(dims.maximum(bound(end, size) - first, 0), step)
+    return python_range(size, near(start), near(end), step)
 
 
 def _as_traced(
@@ -156,7 +147,7 @@ def _as_traced(
         return first, count
     b.require_equal(count, simple, f"the slice has {simple} elements for the sizes exported")
     if start is not None and dims.at_least(simple, 1):
-        first = _from_start(start, size) if dims.at_least(start, 0) else first
+        first = from_start(start, size) if dims.at_least(start, 0) else first
     return first, simple
 
 
@@ -170,7 +161,7 @@ def slice_(
 
 
 def _position(b: Builder, index: Dim, size: Dim) -> Dim:
-    at, message = _from_start(index, size), f"index {index} is out of range for a size of {size}"
+    at, message = from_start(index, size), f"index {index} is out of range for a size of {size}"
     b.require_at_least(at, 0, message)
     b.require_at_least(size, at + 1, message)
     return at
