@@ -4,78 +4,31 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.ir import Array, DType, Op, Region, Value
-from tensorkiln.ir.types import F32, F64, I8, I16, U8
-from tensorkiln.passes.matching import VIEWS, uniform
+from tensorkiln.ir.types import F32, I16
+from tensorkiln.passes.matching import VIEWS
+from tensorkiln.quantization.grids import Grid
 from tensorkiln.rewrite import Rewriter, Rules
 
 
-class Grid(NamedTuple):
-    """The real numbers that a whole tensor's integers stand for."""
-
-    dtype: DType
-    scale: float
-    zero: int
-
-    @classmethod
-    def covering(cls, numbers: Array, dtype: DType) -> Grid:
-        low, high = float(numbers.min(initial=0)), float(numbers.max(initial=0))
-        step = max(-low, high) / 32767 if dtype == I16 else (high - low) / 255
-        scale = float(np.float32(step)) if step >= np.finfo(F32).tiny else 2.0**-24
-        return cls(dtype, scale, 0 if dtype == I16 else np.iinfo(dtype).min - round(low / scale))
-
-    @property
-    def reach(self) -> float:
-        """The largest magnitude on it."""
-        limits = np.iinfo(self.dtype)
-        return max(limits.max - self.zero, self.zero - limits.min) * self.scale
-
-    def held_in(self, dtype: DType) -> Grid:
-        """A grid with all of this one's numbers, in a dtype that is as wide or wider."""
-        if dtype == self.dtype:
-            return self
-        if dtype == I16:
-            return Grid(I16, self.scale / 128, 0)
-        return Grid(dtype, self.scale, self.zero + (128 if dtype == U8 else -128))
-
-    def matches(self, other: Grid) -> bool:
-        """Whether both have the same numbers, signed or not."""
-        return self.dtype.itemsize == other.dtype.itemsize and self.held_in(other.dtype) == other
-
-    def levels(self, numbers: Array) -> Array:
-        limits, steps = np.iinfo(self.dtype), np.rint(np.asarray(numbers, F64) / self.scale)
-        return np.asarray(np.clip(steps + self.zero, limits.min, limits.max), self.dtype)
-
-    def real(self, levels: Array) -> Array:
-        return np.asarray((levels.astype(F32) - self.zero) * np.float32(self.scale))
-
-    def holds(self, numbers: Array) -> bool:
-        """Whether these lie on it."""
-        if not np.isfinite(numbers).all():
-            return False
-        return bool((np.abs(self.real(self.levels(numbers)) - numbers) <= self.scale / 100).all())
+def grid_holding(numbers: Array, dtype: DType) -> Grid:
+    """The finest one. Even zeros get a fine one, so that they do not coarsen a sum's kernel."""
+    low, high = float(numbers.min(initial=0)), float(numbers.max(initial=0))
+    step = max(-low, high) / 32767 if dtype == I16 else (high - low) / 255
+    scale = float(np.float32(step)) if step >= np.finfo(F32).tiny else 2.0**-24
+    return Grid(scale, 0 if dtype == I16 else np.iinfo(dtype).min - round(low / scale), dtype)
 
 
 def grid_of(op: Op | None) -> Grid | None:
-    """That of a quantize or dequantize, if it is one for the whole tensor that kernels take."""
-    if op is None or op.kind not in (ops.quantize, ops.dequantize):
+    """That of a quantize or dequantize, if other runtimes' integer kernels take it."""
+    grid = Grid.of(op)
+    if grid is None or not np.finfo(F32).tiny <= grid.scale < np.inf:
         return None
-    _, scale, zero_point = op.operands
-    step, zero = uniform(scale), uniform(zero_point)
-    if (
-        step is None
-        or zero is None
-        or scale.dtype != F32
-        or not np.finfo(F32).tiny <= step < np.inf
-    ):
-        return None
-    fits = zero_point.dtype in (I8, U8) or (zero_point.dtype == I16 and zero == 0)
-    return Grid(zero_point.dtype, step, int(zero)) if fits else None
+    return None if grid.dtype == I16 and grid.zero_point else grid
 
 
 def grid_behind(value: Value) -> Grid | None:
@@ -134,7 +87,7 @@ def move_real_numbers(body: Region, dtypes: Collection[DType], *, paired: bool) 
     def move_as_floats(op: Op, b: Rewriter) -> Value | None:
         if (grid := moves.get(op)) is None:
             return None
-        parameters = b.constant(grid.scale, F32), b.constant(grid.zero, grid.dtype)
+        parameters = grid.parameters(b)
 
         def real(x: Value) -> Value:
             if x.constant is not None and not x.rank:

@@ -11,7 +11,7 @@ from tensorkiln.ir import Array, DType, Op, Value
 from tensorkiln.ir.types import F32, F64, I8, I16, I32, U8
 from tensorkiln.ops import Builder
 from tensorkiln.ops.quantized import zero_point_of
-from tensorkiln.passes.matching import scalar
+from tensorkiln.passes.matching import scalar, uniform
 
 # The product of two of these is still a normal float32.
 LEAST_SCALE = 2.0**-60
@@ -35,7 +35,7 @@ def union(ranges: list[Range]) -> Range:
 
 
 class Grid(NamedTuple):
-    """Of a whole tensor."""
+    """The real numbers that a whole tensor's integers stand for."""
 
     scale: float
     zero_point: int
@@ -58,7 +58,7 @@ class Grid(NamedTuple):
         if op is None or op.kind not in (ops.quantize, ops.dequantize):
             return None
         _, scale, zero = op.operands
-        step, level = scalar(scale), scalar(zero)
+        step, level = uniform(scale), uniform(zero)
         if not step or level is None or scale.dtype != F32 or zero.dtype not in (I8, U8, I16):
             return None
         return cls(step, int(level), zero.dtype)
@@ -68,14 +68,45 @@ class Grid(NamedTuple):
         limits = np.iinfo(self.dtype)
         return Range(*((end - self.zero_point) * self.scale for end in (limits.min, limits.max)))
 
-    def _parameters(self, b: Builder) -> tuple[Value, Value]:
+    @property
+    def reach(self) -> float:
+        """The largest magnitude on it."""
+        limits = np.iinfo(self.dtype)
+        return max(limits.max - self.zero_point, self.zero_point - limits.min) * self.scale
+
+    def held_in(self, dtype: DType) -> Grid:
+        """A grid with all of this one's numbers, in a dtype that is as wide or wider."""
+        if dtype == self.dtype:
+            return self
+        if dtype == I16:
+            return Grid(self.scale / 128, 0, I16)
+        return Grid(self.scale, self.zero_point + (128 if dtype == U8 else -128), dtype)
+
+    def matches(self, other: Grid) -> bool:
+        """Whether both have the same numbers, signed or not."""
+        return self.dtype.itemsize == other.dtype.itemsize and self.held_in(other.dtype) == other
+
+    def levels(self, numbers: Array) -> Array:
+        limits, steps = np.iinfo(self.dtype), np.rint(np.asarray(numbers, F64) / self.scale)
+        return np.asarray(np.clip(steps + self.zero_point, limits.min, limits.max), self.dtype)
+
+    def real(self, levels: Array) -> Array:
+        return np.asarray((levels.astype(F32) - self.zero_point) * np.float32(self.scale))
+
+    def holds(self, numbers: Array) -> bool:
+        """Whether these lie on it."""
+        if not np.isfinite(numbers).all():
+            return False
+        return bool((np.abs(self.real(self.levels(numbers)) - numbers) <= self.scale / 100).all())
+
+    def parameters(self, b: Builder) -> tuple[Value, Value]:
         return b.constant(self.scale, F32), b.constant(self.zero_point, self.dtype)
 
     def quantize(self, b: Builder, x: Value) -> Value:
-        return b.emit(ops.quantize, x, *self._parameters(b))
+        return b.emit(ops.quantize, x, *self.parameters(b))
 
     def dequantize(self, b: Builder, levels: Value) -> Value:
-        return b.emit(ops.dequantize, levels, *self._parameters(b))
+        return b.emit(ops.dequantize, levels, *self.parameters(b))
 
     def round(self, b: Builder, x: Value) -> Value:
         return self.dequantize(b, self.quantize(b, x))

@@ -199,7 +199,7 @@ class StaticPlan:
             self.grids.set[value], self.grids.ranges[value] = trained, trained.range
         grid = self.grids.of(value, I8 if dtype == U8 else dtype)
         if {grid.dtype, dtype} == {I8, U8}:
-            return Grid(grid.scale, grid.zero_point + (128 if dtype == U8 else -128), dtype)
+            return grid.held_in(dtype)
         return grid if grid.dtype == dtype else Grid.covering(grid.range, dtype)
 
     def use_integer_ends(self, result: Module) -> dict[str, Any]:

@@ -10,9 +10,10 @@ import numpy as np
 
 from tensorkiln import ops
 from tensorkiln.backends.arguments import is_float
-from tensorkiln.formats.grids import Grid, moved_operands
+from tensorkiln.formats.grids import moved_operands
 from tensorkiln.ir import Array, DType, Module, Op, TensorType, Value
 from tensorkiln.ir.types import BOOL, F32
+from tensorkiln.quantization.grids import Grid
 
 # These keep an index an index, or move a few out of range: those inputs are then refused.
 _CARRYING = (ops.cast, ops.add, ops.sub)

@@ -9,8 +9,8 @@ import numpy as np
 
 from tensorkiln.backends.arguments import as_tensor, is_float, quoted
 from tensorkiln.errors import KilnError
-from tensorkiln.formats.grids import Grid
 from tensorkiln.ir.graph import TensorSpec
+from tensorkiln.quantization.grids import Grid
 from tensorkiln.tools.compare import distance
 from tensorkiln.tools.runners import Model
 from tensorkiln.tools.runtimes import Arrays

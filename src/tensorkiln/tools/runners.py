@@ -11,12 +11,12 @@ from pathlib import Path
 from tensorkiln import ops, pipeline
 from tensorkiln.backends.program import Program
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.formats.grids import Grid
 from tensorkiln.formats.reading import OutputsNeeded
 from tensorkiln.formats.sources import format_of
 from tensorkiln.ir import Array, Module, Op, OpKind
 from tensorkiln.ir.types import HALVES
 from tensorkiln.pipeline import Graph, Selection
+from tensorkiln.quantization.grids import Grid
 from tensorkiln.rewrite.fuel import Fuel, supplying
 from tensorkiln.tools import tensors
 from tensorkiln.tools.runtimes import RUNTIMES, Arrays, Call, Runtime, Workers

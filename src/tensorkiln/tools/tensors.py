@@ -10,11 +10,12 @@ import numpy as np
 
 from tensorkiln import pipeline
 from tensorkiln.backends.signature import Signature, UnmetAssumption
-from tensorkiln.formats.grids import Grid, grid_of, moved_operands
+from tensorkiln.formats.grids import grid_of, moved_operands
 from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, Module, Op, Region, TensorType, Value
 from tensorkiln.ir.graph import Facts
 from tensorkiln.ir.traverse import copy_module, reads
+from tensorkiln.quantization.grids import Grid
 
 
 class Seen(NamedTuple):

@@ -12,11 +12,11 @@ import numpy as np
 from tensorkiln import ops, progress
 from tensorkiln.backends.arguments import as_tensor, is_float
 from tensorkiln.errors import InputError, RunError
-from tensorkiln.formats.grids import Grid
 from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, ListType, Op, TensorType
 from tensorkiln.ir.graph import TensorSpec
 from tensorkiln.ops.custom import unknown_ops
+from tensorkiln.quantization.grids import Grid
 from tensorkiln.tools import tensors
 from tensorkiln.tools.domains import Domain, domains_of
 from tensorkiln.tools.files import flattened, refuse_lists

@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from tensorkiln import ops
-from tensorkiln.formats.grids import Grid, grid_of, move_real_numbers, moved_operands
+from tensorkiln.formats.grids import grid_of, move_real_numbers, moved_operands
 from tensorkiln.formats.onnx.own_forms import PRODUCER, dynamic_product
 from tensorkiln.formats.onnx.writing.quantized import joined_blocks
 from tensorkiln.ir import Module, Op, Region, Value
@@ -20,6 +20,7 @@ from tensorkiln.ops.quantized import round_dynamically
 from tensorkiln.passes.axes import long_axes
 from tensorkiln.passes.decompose import decompose
 from tensorkiln.passes.matching import PRODUCTS, VIEWS, either_order
+from tensorkiln.quantization.grids import Grid
 from tensorkiln.rewrite import Rewriter, Rules
 
 # Two products of a uint8 and a weight up to this fit in 16 bits.
@@ -162,14 +163,9 @@ def _shifted(b: Builder, x: Value) -> Value:
     return shifted
 
 
-def _parameters(b: Builder, grid: Grid) -> tuple[Value, Value]:
-    return b.constant(grid.scale, F32), b.constant(grid.zero, grid.dtype)
-
-
 def _changed_sign(b: Builder, x: Value, grid: Grid) -> Value:
     """Through real numbers, so that the file still says what the integers stand for."""
-    real = b.emit(ops.dequantize, x, *_parameters(b, grid))
-    return b.emit(ops.quantize, real, *_parameters(b, grid.held_in(U8 if x.dtype == I8 else I8)))
+    return grid.held_in(U8 if x.dtype == I8 else I8).quantize(b, grid.dequantize(b, x))
 
 
 def _make_unsigned(

@@ -158,7 +158,7 @@ def clamped(w: Writer, op: Op) -> Tensor | None:
         x = clamp.operands[0]
     if x is op.operands[0]:
         return None
-    parameters = w.constant(grid.scale, F32), w.constant(grid.zero, U8)
+    parameters = w.constant(grid.scale, F32), w.constant(grid.zero_point, U8)
     levels = w.node("QuantizeLinear", x, *parameters, dtype=U8)
     return levels if ends.tolist() == [0, 255] else w.node("Clip", levels, *map(w.constant, ends))
 

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from tensorkiln import ops
-from tensorkiln.formats.grids import Grid, grid_of
+from tensorkiln.formats.grids import grid_of
 from tensorkiln.ir import Module, Value
-from tensorkiln.ir.types import F32, I16
+from tensorkiln.ir.types import I16
 from tensorkiln.ops import Builder
+from tensorkiln.quantization.grids import Grid
 
 
 def _source_grid(module: Module, side: str, name: str, x: Value) -> Grid | None:
     """None also where kernels would not take it, or float32 would not hold its numbers."""
     if (given := module.metadata.get("tflite", {}).get(side, {}).get(name)) is None:
         return None
-    grid = Grid(x.dtype, *given)
-    return grid if 2**-100 < grid.scale < 2**100 and not (x.dtype == I16 and grid.zero) else None
+    scale, zero_point = given
+    fits = 2**-100 < scale < 2**100 and not (x.dtype == I16 and zero_point)
+    return Grid(scale, zero_point, x.dtype) if fits else None
 
 
 def _through(b: Builder, x: Value, grid: Grid) -> Value:
-    parameters = b.constant(grid.scale, F32), b.constant(grid.zero, grid.dtype)
-    return b.emit(ops.quantize, b.emit(ops.dequantize, x, *parameters), *parameters)
+    return grid.quantize(b, grid.dequantize(b, x))
 
 
 def mark_end_grids(module: Module) -> None:

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln.formats.grids import Grid
 from tensorkiln.ir import Array, DType
 from tensorkiln.ir.types import F32, I64
+from tensorkiln.quantization.grids import Grid
 
 # The name of an operator that stands for an op with no form. It is an error only if it is used.
 MISSING = "MISSING"
@@ -31,7 +31,7 @@ class Quantization:
 
     @classmethod
     def of(cls, grid: Grid) -> Quantization:
-        return cls(np.array([grid.scale], F32), np.array([grid.zero], I64))
+        return cls(np.array([grid.scale], F32), np.array([grid.zero_point], I64))
 
 
 @dataclass(eq=False)
@@ -65,7 +65,7 @@ class Tensor:
         given = self.quantization
         if given is None or given.scale.size > 1 or given.block:
             return None
-        return Grid(self.dtype, float(given.scale[0]), int(given.zero_point[0]))
+        return Grid(float(given.scale[0]), int(given.zero_point[0]), self.dtype)
 
     def on(self, grid: Grid) -> Tensor:
         """A new tensor of its shape on this grid. A constant's numbers are rounded to that."""

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.formats.grids import Grid
 from tensorkiln.formats.tflite.writing.fusion import prune
 from tensorkiln.formats.tflite.writing.graph import Accepts, Operator, Subgraph, Tensor
 from tensorkiln.formats.tflite.writing.integer_kernels import (
@@ -25,6 +24,7 @@ from tensorkiln.formats.tflite.writing.integer_kernels import (
 from tensorkiln.formats.tflite.writing.versions import version
 from tensorkiln.ir import DType
 from tensorkiln.ir.types import F32, I8, I16, U8
+from tensorkiln.quantization.grids import Grid
 
 # QUANTIZE has kernels between these dtypes. Other changes go through floats.
 _REQUANTIZED = {(I8, I8), (I8, U8), (U8, I8), (U8, U8), (I16, I8), (I16, I16)}
@@ -129,7 +129,7 @@ class Conversion:
 
     def _takes_unsigned(self, layer: Operator) -> bool:
         def unsigned(x: Tensor) -> Tensor:
-            return (self._dequantized.get(x) or x).on(Grid(U8, 1, 0))
+            return (self._dequantized.get(x) or x).on(Grid(1, 0, U8))
 
         inputs = [x and unsigned(x) for x in layer.inputs]
         trial = dataclasses.replace(

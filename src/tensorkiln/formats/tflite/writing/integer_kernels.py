@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from tensorkiln.formats.grids import Grid
+from tensorkiln.formats.grids import grid_holding
 from tensorkiln.formats.tflite.schema import LAYERS
 from tensorkiln.formats.tflite.writing.graph import ACTIVATION, Operator, Quantization, Tensor
 from tensorkiln.ir import Array, DType
 from tensorkiln.ir.types import F32, F64, I8, I16, I32, I64, U8
+from tensorkiln.quantization.grids import Grid
 
 if TYPE_CHECKING:
     from tensorkiln.formats.tflite.writing.integer import Conversion
@@ -183,7 +184,7 @@ def _summing(site: Site) -> Made:
 
 
 def _fixed_grid(dtype: DType, scale: float, zero: int) -> Grid:
-    return Grid(I16, 2.0**-15, 0) if dtype == I16 else Grid(I8, scale, zero).held_in(dtype)
+    return Grid(2.0**-15, 0, I16) if dtype == I16 else Grid(scale, zero, I8).held_in(dtype)
 
 
 def _fixed_result(site: Site) -> Made:
@@ -202,7 +203,7 @@ def _binary(site: Site) -> Made:
     for at, grid in enumerate(own):
         data, other = site.constant(at), own[1 - at]
         if data is not None and other and wanted and np.isfinite(data).all():
-            grid = Grid.covering(data, site.dtype)
+            grid = grid_holding(data, site.dtype)
             error = np.abs(grid.real(grid.levels(data)) - data).max(initial=0)
             reach = 1 if name in ("ADD", "SUB") else other.reach
             reach = 2 * (reach + grid.reach) if name == "SQUARED_DIFFERENCE" else reach
@@ -238,7 +239,7 @@ def natural_grid(site: Site) -> Grid | None:
             return None
     with np.errstate(all="ignore"):
         corners = np.array([_ARITHMETIC[name](x, y) for x in ends[0] for y in ends[1]])
-    return Grid.covering(corners, site.dtype) if np.isfinite(corners).all() else None
+    return grid_holding(corners, site.dtype) if np.isfinite(corners).all() else None
 
 
 def _divide(site: Site) -> Made:
@@ -356,7 +357,7 @@ def _with_weights(site: Site, weights: _Weights) -> Operator | None:
         return None
     weights = weights.unsigned() if site.dtype == U8 else weights.about_zero()
     rectified = site.op.options.get(ACTIVATION) in ("RELU", "RELU6")
-    never_negative = rectified or wanted.zero == np.iinfo(wanted.dtype).min
+    never_negative = rectified or wanted.zero_point == np.iinfo(wanted.dtype).min
     if never_negative and wanted.scale in site.conversion.ties_up:
         # Kernels round half to even. Ties are common only if the scales differ by a power of two.
         nudge = np.where(np.frexp(scales / np.float32(wanted.scale))[0] == 0.5, _PAST_A_TIE, 1)
