@@ -157,7 +157,7 @@ def assert_follows_specification(op):
     result = op.outputs[0].grid
     if op.name in ONE_GRID.split():
         assert {x.grid for x in op.inputs if x.dtype == np.int8} == {result}
-    assert result[1:] == FIXED_GRIDS.get(op.name, result[1:])
+    assert result[:2] == FIXED_GRIDS.get(op.name, result[:2])
     if op.name in FEATURE_AXES:
         x, weights, bias = op.inputs
         steps, sums = weights.quantization, bias.quantization
@@ -198,7 +198,7 @@ def test_integer_ends_leave_no_float_tensor(tmp_path, dtype):
     assert all(x.dtype != np.float32 for op in operators for x in op.inputs + op.outputs)
     main = Listing(path).main()
     for tensor, name in ((main.inputs[0], "x"), (main.outputs[0], "y")):
-        assert (tensor.dtype, *tensor.grid[1:]) == (dtype, *source.grids[name])
+        assert (tensor.dtype, *tensor.grid[:2]) == (dtype, *source.grids[name])
     sums = np.int64 if dtype == np.int16 else np.int32
     assert [op.inputs[2].dtype for op in operators if "CONV" in op.name] == [sums] * 2
 
