@@ -26,6 +26,8 @@ _FUSED = (
 )
 # Its optimizer can move or drop these, which brings their neighbours together.
 _PASSED = ("Transpose", "Squeeze", "Unsqueeze", "Relu", "Clip")
+# Narrow weights that have no DequantizeLinear are written with these.
+_EXPANDING = ("Cast", "Sub", "Mul", "Reshape", "Transpose")
 
 
 def prevent_wrong_fusions(graph: Graph) -> None:
@@ -69,6 +71,9 @@ class _Links:
         if node.op_type == "AveragePool" and _lacks_integer_kernel(node):
             # A pair further up may be carried here, through any op that only moves elements.
             return [0]
+        if node.op_type in (*_PRODUCTS, "ConvTranspose") and self._is_folded(node.inputs[1]):
+            # After a DequantizeLinear, it would quantize float weights itself.
+            return [0] if self.origin(node.inputs[0], "DequantizeLinear") else []
         if node.op_type not in _FUSED:
             return []
         sources = [self.origin(x, "DequantizeLinear") for x in node.inputs]
@@ -80,6 +85,12 @@ class _Links:
         x, weights, *_ = sources
         across = weights and 1 in unsafe and not self._is_by_features(node, weights)
         return [1] if across or (x and weights and self._bias_overflows(node, x, weights)) else []
+
+    def _is_folded(self, tensor: Tensor | None) -> bool:
+        """Whether it is a constant once the file is loaded."""
+        if (node := self.makers.get(tensor)) is None:
+            return _stored(tensor) is not None
+        return node.op_type in _EXPANDING and all(map(self._is_folded, node.inputs))
 
     def _is_by_features(self, product: Node, weights: Node) -> bool:
         """Whether these are stored weights, with a scale for each feature of the result."""

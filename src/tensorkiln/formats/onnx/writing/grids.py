@@ -49,20 +49,7 @@ def prepared(module: Module) -> Module:
         remove_dead_ops(body)
     # Runtimes know int8 and int16 only in pairs, with each op that moves data between two.
     move_real_numbers(body, (I8, I16), paired=True)
-    if adapts:
-        floats = Rules()
-        floats.rule(*PRODUCTS)(_kept_in_float)
-        floats.sweep(body)
-        remove_dead_ops(body)
     return module
-
-
-def _kept_in_float(op: Op, b: Rewriter) -> Value | None:
-    """After a DequantizeLinear, ONNX Runtime would quantize a float layer's weights itself."""
-    real, weights = op.operands[0].producer(ops.dequantize), op.operands[1]
-    if real is None or "by_arithmetic" in real.attrs or weights.constant is None:
-        return None
-    return b.again(op, b.again(real, *real.operands, by_arithmetic=True), weights)
 
 
 def _without_rounding(op: Op, b: Rewriter) -> Value | None:
