@@ -79,7 +79,7 @@ def _oddities(op, operands, results):
     for x in results:
         if _rounds(op, operands, x) and (np.abs(x.astype(float)) > _LARGEST).any():
             yield "undefined"
-    if "dilations" in op.attrs and results[0].size == 0 < operands[0].size:
+    if "dilations" in op.attrs and 0 in results[0].shape[operands[0].size == 0 :]:
         yield "no window"
     if op.kind in (ops.softmax, ops.log_softmax) and 0 in (operands[0].shape[a] for a in op.axes):
         yield "empty softmax"
