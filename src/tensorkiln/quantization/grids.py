@@ -94,10 +94,10 @@ class Grid(NamedTuple):
         return np.asarray((levels.astype(F32) - self.zero_point) * np.float32(self.scale))
 
     def holds(self, numbers: Array) -> bool:
-        """Whether these lie on it."""
+        """Whether these lie on it, but for the rounding of its scale."""
         if not np.isfinite(numbers).all():
             return False
-        return bool((np.abs(self.real(self.levels(numbers)) - numbers) <= self.scale / 100).all())
+        return np.allclose(self.real(self.levels(numbers)), numbers, rtol=1e-5, atol=0)
 
     def parameters(self, b: Builder) -> tuple[Value, Value]:
         return b.constant(self.scale, F32), b.constant(self.zero_point, self.dtype)
