@@ -9,7 +9,6 @@ Runtime. Exits with 1 if one does not.
 """
 
 import argparse
-import importlib.util
 import os
 import runpy
 import sys
@@ -88,8 +87,6 @@ def main():
     parser.add_argument("--opset", type=int, help="in place of the default opset")
     parser.add_argument("--models", type=lambda text: text.split(","), help="only these")
     options = parser.parse_args()
-    if not importlib.util.find_spec("onnxslim"):
-        parser.error("the comparison needs onnxslim: pip install onnxslim")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     runpy.run_path(str(cases.LEGACY_OPS))
     last = f"Opset {options.opset}" if options.opset else "Default opset"
