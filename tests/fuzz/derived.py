@@ -105,7 +105,7 @@ def gradients(module, seed):
         derivative = _gradients_of(wide)
         for trial in usable_trials(wide, seed, {"not finite", "extremes"}):
             _check_slope(wide, derivative, trial.arrays, rng)
-    properties.native(_gradients_of(loss), seed)
+    random.Random(seed).choice([properties.native, properties.targets])(_gradients_of(loss), seed)
 
 
 def quantized(module, seed):

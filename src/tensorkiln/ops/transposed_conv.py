@@ -100,8 +100,10 @@ def _convolve(op: Op, b: Builder, phases: Sequence[_Phases], counts: Sequence[Di
 
 def _cut_from_full(op: Op, b: Builder) -> Value:
     """Symbolic pads would make every index of every phase a long expression."""
-    full = b.emit(op.kind, *op.operands, **{**op.attrs, "pads": [(0, 0)] * len(op.pads)})
-    pads = [(0, 0), *op.pads, (0, 0)] if op.channels_last else [(0, 0), (0, 0), *op.pads]
+    # Up to the end of the last stride, or the size would be negative for an empty input.
+    full = b.emit(op.kind, *op.operands, **{**op.attrs, "pads": [(0, 1 - s) for s in op.strides]})
+    cuts = [(low, high + s - 1) for (low, high), s in zip(op.pads, op.strides, strict=True)]
+    pads = [(0, 0), *cuts, (0, 0)] if op.channels_last else [(0, 0), (0, 0), *cuts]
     grown = b.pad(full, [(dims.maximum(-low, 0), dims.maximum(-high, 0)) for low, high in pads])
     return b.slice(grown, [dims.maximum(low, 0) for low, _ in pads], op.result.shape)
 
