@@ -144,18 +144,19 @@ class Trial(NamedTuple):
         """
         if len(results) != len(self.wanted):
             raise Mismatch(f"{who}: {len(results)} outputs, not {len(self.wanted)}")
-        noisy = None
+        noisy = []
         for position, (got, wanted) in enumerate(zip(results, self.wanted, strict=True)):
-            if not _fault(got, wanted, []):
-                continue
-            try:
-                runs = (_Noisy(run, steps, coarse) for run in range(_NOISY_RUNS))
-                noisy = noisy or [run.call(self.module.body, self.arrays) for run in runs]
-            except (InputError, RunError):
-                return
-            if fault := _fault(got, wanted, [run[position] for run in noisy]):
-                shapes = ", ".join(str(list(x.shape)) for x in self.arrays)
-                raise Mismatch(f"{who}: wrong answer\noutput {position} {fault}, for {shapes}")
+            # A few runs usually excuse what is only rounding.
+            while fault := _fault(got, wanted, [run[position] for run in noisy]):
+                if len(noisy) == _NOISY_RUNS:
+                    shapes = ", ".join(str(list(x.shape)) for x in self.arrays)
+                    raise Mismatch(f"{who}: wrong answer\noutput {position} {fault}, for {shapes}")
+                more = range(len(noisy), min(2 * len(noisy) + 2, _NOISY_RUNS))
+                try:
+                    for run in (_Noisy(number, steps, coarse) for number in more):
+                        noisy.append(run.call(self.module.body, self.arrays))
+                except (InputError, RunError):
+                    return
 
 
 def _distance(x, y):
