@@ -115,8 +115,12 @@ def integer_mean(op: Op, b: Lowering) -> Built:
 @form(ops.arg_reduce)
 def arg_reduce(op: Op, b: Lowering) -> Built:
     (x,), (axis,) = op.operands, op.axes
-    if op.last or held(x.dtype) not in (F32, I32):
+    if held(x.dtype) not in (F32, I32):
         return None
+    if op.last:
+        # Its decomposition tests equality, which DEQUANTIZE does not keep from place to place.
+        backwards = b.emit(op.kind, b.flip(x, axis), **{**op.attrs, "last": False})
+        return b.sub(x.shape[axis] - 1, backwards)
     like = TensorType(I64, x.shape[:axis] + x.shape[axis + 1 :])
     found = b.op(f"ARG_{op.combine.upper()}", like, x, b.ints([axis]), output_type="INT64")
     return b.reshape(found, op.result.shape)
