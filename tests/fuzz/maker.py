@@ -98,6 +98,10 @@ class Maker(random.Random):
     def mask(self, x):
         return x if x.dtype == BOOL else self.b.less(self.among(0, 0, 1), x)
 
+    def count(self, x):
+        """A whole number that depends on the data in `x`."""
+        return self.b.reduce("sum", self.b.cast(self.mask(x), I64), range(x.rank))
+
     def combiner(self, x):
         return self.choice(["max", "min"] + ["sum", "sum", "prod"] * (x.dtype != BOOL))
 
@@ -107,8 +111,7 @@ class Maker(random.Random):
         if isinstance(size, int) and not dims.symbols(*shape) and self.chance(0.6):
             chosen = [self.randrange(-size, size) for _ in range(dims.product(shape))]
             return b.constant(np.array(chosen, dtype).reshape(shape))
-        data = self.choice(self.values[:2])
-        shift = b.reduce("sum", b.cast(self.mask(data), I64), range(data.rank))
+        shift = self.count(self.choice(self.values[:2]))
         pattern = b.mul(b.reshape(b.iota(dims.product(shape)), shape), self.among(1, 3, 5))
         places = b.apply(ops.rem, b.add(pattern, shift), size)
         return b.cast(b.sub(places, size) if self.chance(0.3) else places, dtype)

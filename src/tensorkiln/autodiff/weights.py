@@ -17,6 +17,7 @@ from tensorkiln.ir.graph import Facts
 from tensorkiln.ir.traverse import copy_module, remove_dead_ops
 from tensorkiln.ir.types import FLOATS
 from tensorkiln.ops import Builder, folding, quantized
+from tensorkiln.passes.matching import PRODUCTS
 
 # From this position on, operands are statistics, masks or grids, which a gradient must not train.
 _SETTINGS = {
@@ -25,7 +26,6 @@ _SETTINGS = {
     **dict.fromkeys((ops.quantize, ops.dequantize, quantized.fake_quant, ops.resize), 1),
 }
 _ONLY_SETTINGS = (ops.select, ops.less, ops.less_equal, ops.equal, ops.not_equal, ops.pow_)
-_PRODUCTS = (ops.matmul, ops.conv, ops.conv_transpose)
 # Outside of a product, a constant that reaches this is there to mask.
 _LARGEST_WEIGHT = 1e4
 
@@ -76,7 +76,7 @@ class Weights:
                 used.add(id(value.constant))
                 if op.kind is ops.add and any(map(_is_product, op.operands)):
                     biases.add(id(value.constant))
-                if op.kind in _PRODUCTS:
+                if op.kind in PRODUCTS:
                     factors.add(id(value.constant))
         for op, arrays in reversed(self._folds):
             for marked in (used, biases, factors):
@@ -119,7 +119,7 @@ class Weights:
 def _is_product(value: Value) -> bool:
     while view := value.producer(ops.reshape):
         value = view.operands[0]
-    return value.producer(*_PRODUCTS) is not None
+    return value.producer(*PRODUCTS) is not None
 
 
 def _copied(b: Builder, constant: Value) -> Value:

@@ -13,7 +13,7 @@ from tensorkiln.cli import display, options as o
 from tensorkiln.errors import KilnError
 from tensorkiln.formats.staging import check_target
 from tensorkiln.ir import Array
-from tensorkiln.ir.types import F64, format_shape
+from tensorkiln.ir.types import F64, flattened, format_shape
 from tensorkiln.tools import files
 from tensorkiln.tools.programs import compile_model
 
@@ -68,7 +68,7 @@ def run(
         files.write_outputs(output, results)
     for note in notes:
         display.note(note)
-    summaries = [_summary(name, array) for name, array in files.flattened(results).items()]
+    summaries = [_summary(name, array) for name, array in flattened(results).items()]
     if json:
         file = output and str(output)
         display.print_json({"outputs": summaries, "host_ops": program.host_ops, "file": file})

@@ -20,7 +20,7 @@ from tensorkiln.ir.types import DType, format_shape
 LARGEST_SIZE = 2**60
 # No address space is larger, and products of sizes below this do not overflow in native code.
 LARGEST_BYTES = 2**56
-# NumPy's limit, so no variable moves it.
+# NumPy's limit, so no variable moves it. The work on a shape grows faster than its length.
 MOST_AXES = 64
 
 

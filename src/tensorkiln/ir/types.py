@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -42,6 +43,17 @@ if not TYPE_CHECKING:
             BF16=brain, HALVES=halves, FLOATS=floats, NUMBERS=floats | INTEGERS, DTYPES=by_name
         )
         return globals()[name]
+
+
+def flattened(outputs: Mapping[str, Any]) -> dict[str, Array]:
+    """The items of an output that is a list are called `name[0]`, `name[1]` and so on."""
+    arrays: dict[str, Array] = {}
+    for name, item in outputs.items():
+        if isinstance(item, list):
+            arrays |= {f"{name}[{position}]": array for position, array in enumerate(item)}
+        else:
+            arrays[name] = item
+    return arrays
 
 
 def format_shape(shape: tuple[Dim | str | None, ...]) -> str:

@@ -90,6 +90,9 @@ class Builder(Emitter):
     def clamp(self, x: Value, low: Operand, high: Operand) -> Value:
         return self.minimum(self.maximum(x, low), high)
 
+    def leaky(self, x: Value, slope: Operand) -> Value:
+        return self.select(self.less(x, 0), self.mul(x, slope), x)
+
     def is_nan(self, x: Value) -> Value:
         return self.emit(ew.not_equal, x, x)
 

@@ -33,7 +33,7 @@ ACTIVATIONS = {
     "Tanh": Activation(lambda b, x, p, q: b.tanh(x)),
     "Sigmoid": Activation(lambda b, x, p, q: b.logistic(x)),
     "Affine": Activation(lambda b, x, p, q: b.add(b.mul(x, p), q), (1.0, 0.0)),
-    "LeakyRelu": Activation(lambda b, x, p, q: b.select(b.less(x, 0), b.mul(x, p), x), (0.01,)),
+    "LeakyRelu": Activation(lambda b, x, p, q: b.leaky(x, p), (0.01,)),
     "ThresholdedRelu": Activation(lambda b, x, p, q: b.select(b.less(p, x), x, 0), (1.0,)),
     "ScaledTanh": Activation(lambda b, x, p, q: b.mul(b.tanh(b.mul(x, q)), p), (1.0, 1.0)),
     "HardSigmoid": Activation(lambda b, x, p, q: b.clamp(b.add(b.mul(x, p), q), 0, 1), (0.2, 0.5)),

@@ -12,7 +12,7 @@ from tensorkiln import progress
 from tensorkiln.errors import KilnError
 from tensorkiln.ir import Module, TensorType, Value
 from tensorkiln.ir.traverse import remove_dead_ops
-from tensorkiln.ir.types import BOOL, F32, F64, FLOATS
+from tensorkiln.ir.types import BOOL, F32, F64, FLOATS, flattened
 from tensorkiln.ops import Builder
 from tensorkiln.passes.simplify import simplify
 from tensorkiln.quantization.batches import Batch, Batches, Inputs, Run, Runtime, blaming
@@ -42,12 +42,8 @@ def norm_error(expected: Outputs, actual: Outputs) -> float:
 
 
 def _outputs(program: Run, batch: Batch, extra: Inputs | None = None) -> Inputs:
-    """Each element of a sequence counts as an output."""
     with blaming(batch.label):
-        results = program.run(batch.inputs | (extra or {}))
-    arrays = {name: x for name, x in results.items() if isinstance(x, np.ndarray)}
-    lists = {name: x for name, x in results.items() if isinstance(x, list)}
-    return arrays | {f"{name}[{at}]": x for name in lists for at, x in enumerate(lists[name])}
+        return flattened(program.run(batch.inputs | (extra or {})))
 
 
 class Judge:

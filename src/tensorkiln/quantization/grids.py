@@ -71,8 +71,7 @@ class Grid(NamedTuple):
     @property
     def reach(self) -> float:
         """The largest magnitude on it."""
-        limits = np.iinfo(self.dtype)
-        return max(limits.max - self.zero_point, self.zero_point - limits.min) * self.scale
+        return max(map(abs, self.range))
 
     def held_in(self, dtype: DType) -> Grid:
         """A grid with all of this one's numbers, in a dtype that is as wide or wider."""

@@ -10,8 +10,7 @@ import numpy as np
 
 from tensorkiln.backends.arguments import is_float, quoted
 from tensorkiln.ir import Array
-from tensorkiln.ir.types import F64, format_shape
-from tensorkiln.tools.files import flattened
+from tensorkiln.ir.types import F64, flattened, format_shape
 
 TOLERANCE = 2e-3
 LEAST_TOLERANCE = {"float16": 1e-2, "bfloat16": 5e-2}

@@ -18,7 +18,7 @@ from tensorkiln.errors import InputError, KilnError, UnsupportedError
 from tensorkiln.formats.staging import staged
 from tensorkiln.ir import Array
 from tensorkiln.ir.graph import TensorSpec
-from tensorkiln.ir.types import F32
+from tensorkiln.ir.types import F32, flattened
 from tensorkiln.tools.images import ImageRecipe, read_image
 
 _ZIP_MAGIC = b"PK"
@@ -149,14 +149,3 @@ def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
                 member.filename = f"{name}.npy"  # The constructor would rewrite backslashes.
                 with archive.open(member, "w", force_zip64=True) as stream:
                     np.lib.format.write_array(stream, array)
-
-
-def flattened(outputs: Mapping[str, Any]) -> dict[str, Array]:
-    """The items of an output that is a list are called `name[0]`, `name[1]` and so on."""
-    arrays: dict[str, Array] = {}
-    for name, item in outputs.items():
-        if isinstance(item, list):
-            arrays |= {f"{name}[{position}]": array for position, array in enumerate(item)}
-        else:
-            arrays[name] = item
-    return arrays

@@ -13,11 +13,10 @@ from tensorkiln import progress
 from tensorkiln.backends.arguments import is_float, quoted
 from tensorkiln.errors import KilnError
 from tensorkiln.ir import Array
-from tensorkiln.ir.types import F64, format_shape
+from tensorkiln.ir.types import F64, flattened, format_shape
 from tensorkiln.quantization.errors import norm_error
 from tensorkiln.tools import divergence
 from tensorkiln.tools.compare import LEAST_TOLERANCE, TOLERANCE, Gap, distance, gap
-from tensorkiln.tools.files import flattened
 from tensorkiln.tools.pairing import Pairing
 from tensorkiln.tools.rounding import run_with_noise
 from tensorkiln.tools.runners import Model, Runner

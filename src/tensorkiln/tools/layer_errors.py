@@ -11,13 +11,12 @@ from tensorkiln import ops, pipeline
 from tensorkiln.errors import InputError, KilnError, RunError, UnsupportedError
 from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, Op
-from tensorkiln.ir.types import F32
+from tensorkiln.ir.types import F32, flattened
 from tensorkiln.pipeline import Graph
 from tensorkiln.quantization.errors import norm_error
 from tensorkiln.quantization.naming import node_of
 from tensorkiln.quantization.options import Options
 from tensorkiln.tools import tensors
-from tensorkiln.tools.files import flattened
 from tensorkiln.tools.runners import Model
 from tensorkiln.tools.runtimes import Arrays
 from tensorkiln.tools.samples import run_on_samples

@@ -15,11 +15,12 @@ from tensorkiln.errors import InputError, RunError
 from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, ListType, Op, TensorType
 from tensorkiln.ir.graph import TensorSpec
+from tensorkiln.ir.types import flattened
 from tensorkiln.ops.custom import unknown_ops
 from tensorkiln.quantization.grids import Grid
 from tensorkiln.tools import tensors
 from tensorkiln.tools.domains import Domain, domains_of
-from tensorkiln.tools.files import flattened, refuse_lists
+from tensorkiln.tools.files import refuse_lists
 from tensorkiln.tools.runners import Runner
 from tensorkiln.tools.runtimes import Arrays, Refusal
 from tensorkiln.tools.samples import first_accepted, plain_values

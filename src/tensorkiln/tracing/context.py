@@ -18,9 +18,9 @@ import numpy as np
 from tensorkiln import ops
 from tensorkiln.interpret import Interpreter
 from tensorkiln.ir import Array, Dim, Op, OpKind, Region, TensorType, Value
+from tensorkiln.ir.names import Names
 from tensorkiln.ir.traverse import captures, free_symbols, reads
 from tensorkiln.ops import Builder, resources
-from tensorkiln.tracing.names import Names
 from tensorkiln.tracing.placement import Placement
 
 if TYPE_CHECKING:

@@ -16,12 +16,12 @@ from tensorkiln.backends.arguments import quoted
 from tensorkiln.backends.signature import check_shape
 from tensorkiln.errors import InputError, KilnError
 from tensorkiln.ir import Array, TensorType
+from tensorkiln.ir.names import Names
 from tensorkiln.ir.types import F32
 from tensorkiln.pipeline import Graph, Shapes, checked_options, checked_shapes
 from tensorkiln.tracing.context import Recorder, builder, hold
 from tensorkiln.tracing.dtypes import to_dtype
 from tensorkiln.tracing.graphs import with_state
-from tensorkiln.tracing.names import Names
 from tensorkiln.tracing.operands import value_of
 from tensorkiln.tracing.structure import Layout, flatten, mapped, paths
 from tensorkiln.tracing.tensor import Tensor, eager_tensor

@@ -11,13 +11,13 @@ from tensorkiln import ops
 from tensorkiln.errors import KilnError, ShapeError
 from tensorkiln.ir import Array, Dim, Module, Region, TensorType, Value, dims
 from tensorkiln.ir.graph import Facts
+from tensorkiln.ir.names import Names
 from tensorkiln.ir.traverse import remove_dead_ops
 from tensorkiln.ir.types import format_shape
 from tensorkiln.passes.state import thread_state
 from tensorkiln.tracing.compiled import Compiled
 from tensorkiln.tracing.context import Recorder, Trace, line_of
 from tensorkiln.tracing.inlining import substituted
-from tensorkiln.tracing.names import Names
 from tensorkiln.tracing.operands import value_of
 from tensorkiln.tracing.sizes import Size
 from tensorkiln.tracing.structure import Layout, flatten, paths, rebuild

@@ -11,8 +11,7 @@ from tensorkiln.ir.types import I64
 def branch(g, b, x):
     if g.depth > 1:
         return None
-    data = g.choice(g.values)
-    count = b.reduce("sum", b.cast(g.mask(data), I64), range(data.rank))
+    count = g.count(g.choice(g.values))
     odd = b.equal(b.apply(ops.rem, g.among(count, count, b.tensor(x.size, I64)), 2), 1)
     regions = []
     for _ in range(2):
@@ -41,8 +40,7 @@ def scan(g, b, x):
 def while_(g, b, x):
     if g.depth > 1:
         return None
-    data = g.choice(g.values)
-    count = b.reduce("sum", b.cast(g.mask(data), I64), range(data.rank))
+    count = g.count(g.choice(g.values))
     limit, start = b.apply(ops.rem, count, 4), b.constant(0, I64)
     with b.nested() as region:
         done, carried = b.add(b.parameter(start.type), 1), b.parameter(x.type)

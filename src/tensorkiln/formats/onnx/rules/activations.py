@@ -41,14 +41,14 @@ def relu(node: Node, b: Builder, x: Value) -> Value:
 
 @reads("LeakyRelu")
 def leaky_relu(node: Node, b: Builder, x: Value) -> Value:
-    return b.select(b.less(x, 0), b.mul(x, _coefficient(node, "alpha", 0.01)), x)
+    return b.leaky(x, _coefficient(node, "alpha", 0.01))
 
 
 @reads("PRelu")
 def parametric_relu(node: Node, b: Builder, x: Value, slope: Value) -> Value:
     if node.opset < 7 and slope.rank == 1 and x.rank > 1:
         slope = b.along(slope, 1, x.rank)
-    return b.select(b.less(x, 0), b.mul(x, slope), x)
+    return b.leaky(x, slope)
 
 
 @reads("ThresholdedRelu")

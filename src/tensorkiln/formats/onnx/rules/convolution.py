@@ -10,7 +10,7 @@ from tensorkiln import ops
 from tensorkiln.formats.onnx import windows
 from tensorkiln.formats.onnx.node import Node, reads
 from tensorkiln.ir import Dim, Value, dims
-from tensorkiln.ir.types import BOOL, I64
+from tensorkiln.ir.types import I64
 from tensorkiln.ops import Builder, sampling
 from tensorkiln.ops.resizing import positions, sum_all
 
@@ -147,6 +147,5 @@ def col2im(node: Node, b: Builder, x: Value, image_shape: Value, block_shape: Va
     updates = b.reshape(x, [*planes, place.size])
     places = b.broadcast(b.along(place, 2, 3), updates.shape)
     empty = b.full([*planes, dims.product(padded)], 0, x.dtype)
-    combine = "max" if x.dtype == BOOL else "sum"
-    image = b.reshape(b.scatter_elements(empty, places, updates, 2, combine), planes + padded)
+    image = b.reshape(b.scatter_elements(empty, places, updates, 2, "sum"), planes + padded)
     return b.slice(image, [0, 0, *(window.pads[0] for window in axes)], planes + lengths)

@@ -53,7 +53,7 @@ def activation(node: Node, b: Builder, x: Value, *grids: Value | None) -> Value:
     if node.op_type == "QLinearSigmoid":
         real = b.logistic(real)
     elif node.op_type == "QLinearLeakyRelu":
-        real = b.select(b.less(real, 0), b.mul(real, node.attr("alpha", 0.01)), real)
+        real = b.leaky(real, node.attr("alpha", 0.01))
     else:
         axis = node.axis(default=-1)
         real = b.softmax(real, [axis] if node.attr("opset") >= 13 else range(axis, x.rank))

@@ -79,10 +79,6 @@ def _half_of_squares(b: Builder, x: Value) -> Value:
     return b.cast(b.mul(b.reduce("sum", _square(b, b.widen(x)), range(x.rank)), 0.5), x.dtype)
 
 
-def leaky(b: Builder, x: Value, slope: float) -> Value:
-    return b.select(b.less(x, 0), b.mul(x, slope), x)
-
-
 FORMULAS: dict[str, Any] = {
     "Atan2": arithmetic.atan2,
     "AccumulateNV2": lambda b, *terms: functools.reduce(b.add, terms),
@@ -198,7 +194,7 @@ def floor_division(node: Node, b: Builder, x: Value, y: Value) -> Value:
 
 @reads("LeakyRelu")
 def leaky_relu(node: Node, b: Builder, x: Value) -> Value:
-    return leaky(b, x, node["alpha"])
+    return b.leaky(x, node["alpha"])
 
 
 @reads("ApproximateEqual")

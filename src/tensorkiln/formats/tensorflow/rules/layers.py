@@ -9,7 +9,7 @@ from tensorkiln import ops
 from tensorkiln.formats.common import einsum
 from tensorkiln.formats.tensorflow.importer import by_port
 from tensorkiln.formats.tensorflow.node import Node, reads
-from tensorkiln.formats.tensorflow.rules.elementwise import FORMULAS, leaky
+from tensorkiln.formats.tensorflow.rules.elementwise import FORMULAS
 from tensorkiln.formats.tensorflow.rules.windows import conv
 from tensorkiln.ir import Value, dims
 from tensorkiln.ir.types import I64
@@ -99,7 +99,7 @@ def fused_layer(node: Node, b: Builder, x: Value, weights: Value, *others: Value
         elif name == "FusedBatchNorm":
             x, rest = _normalised(node, x, rest[:4], node["epsilon"]), rest[4:]
         elif name == "LeakyRelu":
-            x = leaky(b, x, node["leakyrelu_alpha"])
+            x = b.leaky(x, node["leakyrelu_alpha"])
         elif name in ("Relu", "Relu6", "Elu"):
             x = FORMULAS[name](b, x)
         else:

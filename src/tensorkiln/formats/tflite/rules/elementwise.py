@@ -55,7 +55,7 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "GREATER": lambda b, x, y: b.less(y, x),
     "GREATER_EQUAL": lambda b, x, y: b.less_equal(y, x),
     "HARD_SWISH": lambda b, x: b.mul(x, b.clamp(b.add(b.mul(x, 1 / 6), 0.5), 0, 1)),
-    "PRELU": lambda b, x, slope: b.select(b.less(x, 0), b.mul(x, slope), x),
+    "PRELU": Builder.leaky,
     "RELU_0_TO_1": lambda b, x: b.clamp(x, 0, 1),
     "RIGHT_SHIFT": lambda b, x, n: b.apply(ops.shift_right, x, common.shift_count(b, n)),
     "RSQRT": lambda b, x: b.div(1, b.sqrt(x)),
@@ -95,7 +95,7 @@ def densify(node: Node, b: Builder, x: Value) -> Value:
 
 @reads("LEAKY_RELU")
 def leaky_relu(node: Node, b: Builder, x: Value) -> Value:
-    return b.select(b.less(x, 0), b.mul(x, node.options.alpha), x)
+    return b.leaky(x, node.options.alpha)
 
 
 @reads("GELU")

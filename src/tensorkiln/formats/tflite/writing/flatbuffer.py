@@ -12,6 +12,7 @@ from tensorkiln.formats.staging import staged
 from tensorkiln.formats.tflite.schema import OPTION_ENUMS, SUBGRAPH_FIELDS, camel_case, schema
 from tensorkiln.formats.tflite.writing.graph import Model, Operator, Subgraph, Tensor
 from tensorkiln.ir import Array
+from tensorkiln.ir.names import Names
 
 # A flatbuffer cannot reach 2 GiB, so weights beyond this follow it in the file.
 LARGEST_INLINE = 2**31 - 2**26
@@ -78,18 +79,13 @@ class _Tables:
         ends = [*zip(model.main.inputs, model.input_names, strict=True)]
         ends += zip(model.main.outputs, model.output_names, strict=True)
         self._fixed = dict(reversed(ends))
-        self._names = dict.fromkeys(self._fixed.values(), 0)
+        self._names = Names(self._fixed.values(), ";")
         self._subgraph(model.main)
 
     def _name(self, tensor: Tensor, default: str) -> str:
         if tensor in self._fixed:
             return self._fixed[tensor]
-        name = wish = tensor.name or default
-        while name in self._names:
-            self._names[wish] += 1
-            name = f"{wish};{self._names[wish]}"
-        self._names[name] = 0
-        return name
+        return self._names.take(tensor.name or default)
 
     def _buffer(self, tensor: Tensor) -> int:
         data = tensor.data

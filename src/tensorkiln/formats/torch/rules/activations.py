@@ -17,18 +17,14 @@ def _softplus(b: Builder, x: Value) -> Value:
     return ACTIVATIONS["Softplus"].apply(b, x, 0, 0)
 
 
-def _leaky(b: Builder, x: Value, slope: Value) -> Value:
-    return b.select(b.less(x, 0), b.mul(x, slope), x)
-
-
 def _hard_sigmoid(b: Builder, x: Value) -> Value:
     return b.clamp(b.add(b.mul(x, 1 / 6), 0.5), 0, 1)
 
 
 _FORMULAS: dict[str, Callable[..., Value]] = {
     "relu": lambda b, x: b.maximum(x, 0),
-    "leaky_relu": _leaky,
-    "_prelu_kernel": _leaky,
+    "leaky_relu": Builder.leaky,
+    "_prelu_kernel": Builder.leaky,
     "silu": lambda b, x: b.mul(x, b.logistic(x)),
     "mish": lambda b, x: b.mul(x, b.tanh(_softplus(b, x))),
     "hardsigmoid": _hard_sigmoid,
